@@ -1,0 +1,167 @@
+"""Pictures of attention weights, and of the scores that lead to them."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from jax.typing import ArrayLike
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+
+from jattn.checks import check_fits
+from jattn.plot import _panels, _text
+from jattn.tracing import Trace
+
+_MOST_HEADS = 128
+_MOST_NUMBERED = 8  # cells on a side that still have room for their values
+_SMALLEST_LOG_WEIGHT = 1e-6
+
+
+def heads(
+    weights: ArrayLike | Trace,
+    *,
+    queries: Iterable[object] | None = None,
+    keys: Iterable[object] | None = None,
+    mask: ArrayLike | None = None,
+    example: int = 0,
+    title: str | None = None,
+    log: bool = False,
+) -> Figure:
+    """Draws one panel a head, on one colour scale, with masked cells in grey.
+
+    Args:
+        weights: a `Trace`, or an array [q_len, k_len] or [..., heads, q_len, k_len].
+        queries: one label a query; positions by default.
+        keys: one label a key; positions by default.
+        mask: booleans that broadcast to the weights, False where masked. A `Trace` has its own.
+        example: which example of a batch to draw.
+        title: a line above the panels.
+        log: use a logarithmic scale, which suits the small weights of long sequences.
+    """
+    allowed: ArrayLike = True
+    if isinstance(weights, Trace):
+        weights, allowed = weights.weights, np.asarray(weights.mask)
+    array = np.asarray(weights)
+    _check_weights(array)
+    allowed = np.broadcast_to(allowed & _as_mask(mask, array.shape), array.shape)
+    index = _panels.pick(example, array.shape[:-3], "example")
+    values, allowed = (x[index].reshape(-1, *x.shape[-2:]) for x in (array, allowed))
+    values = values.astype(np.float32)
+    text = _text.prepare(queries, keys, title, values.shape)
+
+    count = len(values)
+    if count > _MOST_HEADS:
+        raise ValueError(
+            f"weights of shape {array.shape} have {count} heads, and the limit for a picture is "
+            f"{_MOST_HEADS}. Pass a slice of [..., heads, q_len, k_len]."
+        )
+    columns = count if count <= 4 else max(4, math.ceil(math.sqrt(count)))
+    figure, panels = _panels.grid(count, columns, values.shape, text)
+    top = _largest(values, allowed)
+    if log:
+        norm: Normalize = LogNorm(top * _SMALLEST_LOG_WEIGHT, top)
+        values = np.maximum(values, top * _SMALLEST_LOG_WEIGHT)  # zero would look masked
+    else:
+        norm = Normalize(0, top)
+    for head, panel in enumerate(panels):
+        image = _panels.draw(panel, values[head], allowed[head], "viridis", norm)
+        panel.set_title(f"head {head}", fontsize=10)
+    aspect = 20 * math.ceil(count / columns)
+    figure.colorbar(image, ax=panels, label="weight", aspect=aspect, pad=0.02)
+    _explain_colors(figure, values, allowed)
+    return figure
+
+
+def steps(
+    trace: Trace,
+    *,
+    queries: Iterable[object] | None = None,
+    keys: Iterable[object] | None = None,
+    head: int = 0,
+    example: int = 0,
+    title: str | None = None,
+) -> Figure:
+    """Draws one head's raw, scaled and masked scores and its weights, side by side.
+
+    Up to 8 tokens, each cell shows its value. The other arguments are those of `heads`.
+    """
+    if not isinstance(trace, Trace):
+        raise TypeError(
+            f"steps needs a jattn.Trace, got {type(trace).__name__}. "
+            'Get one from layer.apply(variables, x, method="trace").'
+        )
+    shape = trace.weights.shape
+    _check_weights(np.asarray(trace.weights))
+    index = _panels.pick(example, shape[:-3], "example") + _panels.pick(head, shape[-3:-2], "head")
+    raw, scaled, masked, weights = (
+        np.asarray(step)[index].astype(np.float32)
+        for step in (trace.raw_scores, trace.scaled_scores, trace.masked_scores, trace.weights)
+    )
+    allowed, everything = np.asarray(trace.mask)[index], np.ones(shape[-2:], bool)
+    text = _text.prepare(queries, keys, title, shape)
+    figure, panels = _panels.grid(4, 4, shape, text, least_inches=2.8)
+
+    raw_top = _largest(raw, everything)
+    top = max(_largest(scaled, everything), _largest(masked, allowed))
+    contents = {
+        "raw scores": (raw, everything, "RdYlBu_r", Normalize(-raw_top, raw_top)),
+        "scaled scores": (scaled, everything, "RdYlBu_r", Normalize(-top, top)),
+        "masked scores": (masked, allowed, "RdYlBu_r", Normalize(-top, top)),
+        "softmax weights": (weights, allowed, "viridis", Normalize(0, _largest(weights, allowed))),
+    }
+    for panel, (name, (values, shown, colors, norm)) in zip(panels, contents.items(), strict=True):
+        image = _panels.draw(panel, values, shown, colors, norm)
+        panel.set_title(name, fontsize=10)
+        figure.colorbar(image, ax=panel, pad=0.02).ax.tick_params(labelsize=8)
+        if max(shape[-2:]) <= _MOST_NUMBERED:
+            _write_values(panel, image, values, shown)
+    figure.set_figwidth(figure.get_figwidth() + 1.5)  # three more colour bars than `grid` expects
+    _explain_colors(figure, weights, allowed)
+    return figure
+
+
+def _check_weights(weights: np.ndarray) -> None:
+    if not np.can_cast(weights.dtype, np.float64):
+        raise TypeError(f"weights must be a Trace or an array of numbers, got {weights.dtype}.")
+    if weights.ndim < 2 or weights.size == 0:
+        raise ValueError(
+            f"weights must have shape [..., heads, q_len, k_len] with no empty axis, "
+            f"got {weights.shape}."
+        )
+
+
+def _as_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(True if mask is None else mask)
+    if array.dtype != bool:
+        raise TypeError(
+            f"mask must be a boolean array, got {type(mask).__name__} of {array.dtype}. Use "
+            "mask.astype(bool) for 0 and 1; for a mask from jattn.masks, plot a Trace."
+        )
+    if 2 < array.ndim < len(shape) and len(array) != 1:
+        raise ValueError(
+            f"mask has shape {array.shape} and the weights {shape}, so its first axis could mean "
+            "batch or heads. Write mask[:, None] or mask[None]."
+        )
+    check_fits("mask", array.shape, shape)
+    return array
+
+
+def _largest(values: np.ndarray, allowed: np.ndarray) -> float:
+    return float(np.max(np.abs(values), where=allowed & np.isfinite(values), initial=0)) or 1.0
+
+
+def _write_values(panel: Axes, image: AxesImage, values: np.ndarray, shown: np.ndarray) -> None:
+    for (row, column), value in np.ndenumerate(values):
+        is_dark = shown[row, column] and np.dot(image.to_rgba(value)[:3], (0.3, 0.6, 0.1)) < 0.5
+        label = f"{value:.2f}" if abs(value) < 10 else f"{value:.3g}"
+        color = "white" if is_dark else "black"
+        panel.text(column, row, label, ha="center", va="center", fontsize=7, color=color)
+
+
+def _explain_colors(figure: Figure, values: np.ndarray, allowed: np.ndarray) -> None:
+    colors = {} if allowed.all() else {"masked": _panels.MASKED}
+    if (allowed & ~np.isfinite(values)).any():
+        colors["NaN or infinite"] = _panels.NOT_FINITE
+    _panels.legend(figure, colors)
