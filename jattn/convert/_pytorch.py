@@ -1,0 +1,86 @@
+"""Converts the state dict of a `torch.nn.MultiheadAttention`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jattn.convert._layer import Converted, Linear, assemble, check_weight
+from jattn.settings import PROJECTIONS
+
+_SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
+
+
+def from_torch(
+    state_dict: Mapping[str, Any], num_heads: int, *, param_dtype: DTypeLike | None = None
+) -> Converted:
+    """Converts `torch.nn.MultiheadAttention(...).state_dict()`, as tensors or as arrays.
+
+    A state dict does not record `dropout`, `batch_first` or `add_zero_attn`: the result has no
+    dropout and takes [batch, seq, features]. `param_dtype` is as in `from_pretrained`.
+    """
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"from_torch needs a state dict, got {type(state_dict).__name__}. "
+            "Pass module.state_dict()."
+        )
+    _check_names(set(state_dict))
+    weights = {name: _to_numpy(tensor) for name, tensor in state_dict.items()}
+    d_model = len(np.atleast_1d(weights["out_proj.weight"]))
+    if not isinstance(num_heads, int | np.integer) or num_heads < 1 or d_model % num_heads:
+        raise ValueError(
+            f"num_heads must be a positive integer that divides the width {d_model}, "
+            f"got {num_heads!r}. Pass module.num_heads."
+        )
+
+    def take(name: str, *shape: int) -> np.ndarray:
+        return check_weight(name, weights[name], shape)
+
+    if "in_proj_weight" in weights:
+        matrices = np.split(take("in_proj_weight", 3 * d_model, d_model), 3)
+    else:
+        kdim, vdim = (np.atleast_1d(weights[name]).shape[-1] for name in _SEPARATE[1:])
+        if kdim != vdim:
+            raise ValueError(
+                f"kdim={kdim} differs from vdim={vdim}, but the layer takes its keys and values "
+                "from one context. Project them yourself and call jattn.attention."
+            )
+        widths = zip(_SEPARATE, (d_model, kdim, vdim), strict=True)
+        matrices = [take(name, d_model, width) for name, width in widths]
+    matrices.append(take("out_proj.weight", d_model, d_model))
+
+    biases: list[np.ndarray | None] = [None] * 4
+    if "in_proj_bias" in weights:
+        biases[:3] = np.split(take("in_proj_bias", 3 * d_model), 3)
+    if "out_proj.bias" in weights:
+        biases[3] = take("out_proj.bias", d_model)
+    projections = dict(zip(PROJECTIONS, map(Linear, matrices, biases), strict=True))
+    return assemble(projections, int(num_heads), param_dtype)
+
+
+def _check_names(names: set[str]) -> None:
+    if names & {"bias_k", "bias_v"}:
+        raise ValueError(
+            "The weights 'bias_k' and 'bias_v' (add_bias_kv=True) have no counterpart in the "
+            "layer. Append them to your own keys and values and call jattn.attention."
+        )
+    separate = "in_proj_weight" not in names and not names.isdisjoint(_SEPARATE)
+    required = {"out_proj.weight", *(_SEPARATE if separate else ["in_proj_weight"])}
+    unknown = sorted(names - required - {"in_proj_bias", "out_proj.bias"})
+    missing = sorted(required - names)
+    if unknown or missing:
+        raise ValueError(
+            f"This is not the state dict of one torch.nn.MultiheadAttention: unknown weights "
+            f"{unknown[:8]}{' and more' if unknown[8:] else ''}, missing weights {missing}. "
+            "For a layer inside a model, pass its own, such as block.self_attn.state_dict()."
+        )
+
+
+def _to_numpy(tensor: Any) -> np.ndarray:
+    if hasattr(tensor, "detach"):
+        tensor = tensor.detach().cpu()
+        if tensor.is_floating_point() and tensor.element_size() < 4:
+            tensor = tensor.float()  # exact, and PyTorch cannot hand bfloat16 to NumPy
+        return tensor.numpy()
+    return np.asarray(tensor)
