@@ -1,0 +1,229 @@
+"""Drop-ins for JAX's and Flax's attention functions, in their layout: [..., seq, heads, d]."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jattn import masks
+from jattn.backends import choice, reference, sharding
+from jattn.checks import as_array, as_integers
+from jattn.dispatch import attend
+from jattn.dropout import Dropout
+from jattn.grid import Grid
+from jattn.options import Options, as_qkv, grid_of
+
+__all__ = ["dot_product_attention", "flax_attention_fn"]
+
+_BACKENDS = {None: "auto", "xla": "tiled", "cudnn": "cudnn"}
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: masks.Mask | ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla", "cudnn"] | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """`jax.nn.dot_product_attention`, computed by jattn's backends.
+
+    As there, the first query stands at the first key, and a mask or bias of rank 3 starts with
+    the heads. Unlike there, a query with no key to read gives zeros. `implementation` None is the
+    backend "auto" and "xla" is "tiled". `return_residual` builds the scores in full.
+
+    >>> q = jnp.ones((2, 16, 4, 8))  # [batch, seq, heads, d]
+    >>> dot_product_attention(q, q, q, is_causal=True).shape
+    (2, 16, 4, 8)
+    """
+    if implementation not in _BACKENDS:
+        raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {implementation!r}.")
+    query, key, value = as_qkv(query, key, value)
+    q, k, v = _heads_first(*(_with_rank(4, x) for x in (query, key, value)))
+    terms = [] if mask is None else [_with_rank(q.ndim, mask)]
+    if is_causal:
+        terms.append(masks.causal())
+    if local_window_size is not None:
+        terms.append(_window(local_window_size))
+    if key_value_seq_lengths is not None:
+        terms.append(masks.lengths(_per_example("key_value_seq_lengths", key_value_seq_lengths, q)))
+
+    # Clearing padded queries before and after keeps the mask simple enough for every backend.
+    real: ArrayLike = True
+    if query_seq_lengths is not None:
+        lengths = _per_example("query_seq_lengths", query_seq_lengths, q)
+        real = jnp.arange(q.shape[-2])[:, None] < lengths[..., None, None, None]
+        q = jnp.where(real, q, 0)
+    options = Options.of(
+        mask=functools.reduce(operator.and_, terms) if terms else None,
+        bias=_as_bias(bias, q.ndim),
+        scale=scale,
+        q_offset=0,
+        backend=_BACKENDS[implementation],
+    )
+    output = jnp.where(real, attend(q, k, v, options), 0)
+    output = output.swapaxes(-2, -3).reshape(*query.shape[:-1], v.shape[-1])
+    if not return_residual:
+        return output
+    scores, _ = _scores_and_weights(q, k, v, options)
+    residual = jax.nn.logsumexp(jax.lax.stop_gradient(scores), axis=-1, keepdims=True)
+    residual = jnp.where(real, residual, -jnp.inf).swapaxes(-2, -3)
+    return output, residual.reshape(query.shape[:-1]).astype(q.dtype)
+
+
+def flax_attention_fn(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: ArrayLike | None = None,
+    mask: masks.Mask | ArrayLike | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: nn.Module | nnx.Module | None = None,
+    *,
+    is_causal: bool = False,
+    promote_dtype: Callable[..., Any] = nnx.nn.dtypes.promote_dtype,
+    # Linen drops any option that is not named here, so even those to be refused are.
+    force_fp32_for_softmax: bool = False,
+    einsum_dot_general: Callable[..., Array] | None = None,
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+) -> Array:
+    """An `attention_fn` for Flax's linen and NNX attention layers.
+
+    As in Flax, a mask may have any dtype and hides the keys where it is 0. One from `jattn.masks`
+    works too, and lets the backend skip what it hides. The softmax is always in float32 at
+    least, and a query with no key to read gives zeros.
+
+    >>> import flax.linen as nn
+    >>> layer = nn.MultiHeadDotProductAttention(num_heads=4, attention_fn=flax_attention_fn)
+    >>> x = jnp.ones((2, 16, 32))
+    >>> layer.apply(layer.init(jax.random.key(0), x), x, mask=jattn.masks.causal()).shape
+    (2, 16, 32)
+    """
+    _refuse_products(
+        einsum_dot_general=einsum_dot_general,
+        qk_attn_weights_einsum=qk_attn_weights_einsum,
+        attn_weights_value_einsum=attn_weights_value_einsum,
+    )
+    q, k, v = _heads_first(*promote_dtype((query, key, value), dtype=dtype))
+    if mask is not None and not isinstance(mask, masks.Mask):
+        mask = _with_rank(q.ndim, as_array("mask", mask) != 0)
+    if is_causal:
+        if q.shape[-2] == 1 < k.shape[-2]:
+            raise ValueError(
+                f"is_causal=True would let the only query read just the first key of "
+                f"{k.shape[-2]}. When decoding, leave it out: Flax's cache is causal already."
+            )
+        mask = masks.causal() if mask is None else masks.causal() & mask
+    drops = bool(dropout_rate) and not deterministic
+    if drops and dropout_rng is None:
+        raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng, or deterministic=True.")
+    options = Options.of(
+        mask=mask,
+        bias=_as_bias(bias, q.ndim),
+        q_offset=0 if is_causal else None,
+        dropout_rate=dropout_rate if drops else 0.0,
+        rng=dropout_rng,
+        precision=precision,
+    )
+
+    if module is not None:
+        weights = _scores_and_weights(q, k, v, options)[1]
+        weights = weights if force_fp32_for_softmax else weights.astype(q.dtype)
+        if isinstance(module, nnx.Module):
+            module.sow(nnx.Intermediate, "attention_weights", weights)
+        else:
+            module.sow("intermediates", "attention_weights", weights)
+    run = _attend_with_one_pattern if drops and broadcast_dropout and q.size * v.size else attend
+    return run(q, k, v, options).swapaxes(-2, -3)
+
+
+@jax.jit
+def _attend_with_one_pattern(q: Array, k: Array, v: Array, options: Options) -> Array:
+    """Flax's default dropout: all examples and heads lose the same weights."""
+    assert options.rng is not None
+    one_head = Grid((1,) * (q.ndim - 3), 1, 1, q.shape[-2], k.shape[-2])
+    dropout = Dropout.draw(options.rng, options.dropout_rate, one_head)
+    output = choice.run(options.backend, options.call(q, k, v).replace(dropout=dropout))
+    return output.reshape(*q.shape[:-1], v.shape[-1]).astype(q.dtype)
+
+
+@jax.jit
+def _scores_and_weights(q: Array, k: Array, v: Array, options: Options) -> tuple[Array, Array]:
+    call, shape = options.call(q, k, v), grid_of(q, k, v).scores_shape
+    steps = sharding.on_shards(reference.steps, call, call.cells.rank)
+    return steps.masked_scores.reshape(shape), steps.weights.reshape(shape)
+
+
+def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:
+    try:
+        q, k, v = (x.swapaxes(-2, -3) for x in (query, key, value))
+        grid_of(q, k, v)
+    except (IndexError, ValueError):
+        raise ValueError(
+            "Expected query [..., q_len, heads, d_k], key [..., k_len, kv_heads, d_k] and value "
+            "[..., k_len, kv_heads, d_v], with heads a multiple of kv_heads. "
+            f"Got {query.shape}, {key.shape} and {value.shape}."
+        ) from None
+    return q, k, v
+
+
+def _with_rank(rank: int, x: Any) -> Any:
+    """Spells out NumPy's broadcasting, which the core does not assume."""
+    if isinstance(x, masks.Mask):
+        return x
+    x = jnp.asarray(x)
+    return x.reshape((1,) * (rank - x.ndim) + x.shape)
+
+
+def _as_bias(bias: ArrayLike | None, rank: int) -> Array | None:
+    if bias is None:
+        return None
+    bias = _with_rank(rank, as_array("bias", bias))
+    return bias.astype(float) if jnp.issubdtype(bias.dtype, jnp.integer) else bias
+
+
+def _window(size: Any) -> masks.Mask:
+    sides = tuple(size) if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or not all(hasattr(side, "__index__") and side >= 0 for side in sides):
+        raise ValueError(
+            f"local_window_size must be an int or a pair (left, right), 0 or more, got {size!r}."
+        )
+    return masks.window(*map(operator.index, sides))
+
+
+def _per_example(name: str, lengths: ArrayLike, q: Array) -> Array:
+    lengths = as_integers(name, lengths)
+    if lengths.shape != q.shape[:-3]:
+        raise ValueError(
+            f"{name} must have shape {q.shape[:-3]}, one per example, got {lengths.shape}."
+        )
+    return lengths
+
+
+def _refuse_products(**overrides: object) -> None:
+    if given := [name for name, override in overrides.items() if override is not None]:
+        raise ValueError(
+            f"flax_attention_fn fuses its matrix products, so it cannot use {' or '.join(given)}. "
+            "Leave that unset, or keep Flax's own attention_fn for this layer."
+        )

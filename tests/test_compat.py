@@ -1,0 +1,213 @@
+import inspect
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jattn import compat, masks
+
+RNG = np.random.default_rng(0)
+KEY = jax.random.key(0)
+
+
+def normal(*shape):
+    return RNG.normal(size=shape).astype(np.float32)
+
+
+Q, K, V = normal(3, 5, 4, 8), normal(3, 7, 2, 8), normal(3, 7, 2, 8)
+MASK = (RNG.random((3, 4, 5, 7)) < 0.6) | np.eye(5, 7, dtype=bool)
+BIAS = normal(3, 4, 5, 7)
+X = normal(3, 5, 12)
+PADDED = np.arange(5) < np.array([5, 2, 4])[:, None, None, None]
+
+
+def assert_close(actual, expected):
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5, strict=True), actual, expected
+    )
+
+
+def with_gradients(fn, *arguments):
+    def run(*arguments):
+        out, pull_back = jax.vjp(fn, *arguments)
+        return out, pull_back(jnp.cos(out))
+
+    return jax.jit(run)(*arguments)
+
+
+def test_the_signature_is_jaxs():
+    ours, theirs = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
+        for fn in (compat.dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("peer", [nn.dot_product_attention, nnx.dot_product_attention])
+def test_no_flax_option_can_be_filtered_out(peer):
+    ours = inspect.signature(compat.flax_attention_fn).parameters
+    assert set(inspect.signature(peer).parameters) <= set(ours)
+    assert list(inspect.signature(peer).parameters)[:12] == list(ours)[:12]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "scale": 0.7},
+        {"mask": MASK[0], "bias": BIAS[0, 0, 0]},  # rank 3 means heads here
+        {"local_window_size": 1, "bias": BIAS[:, :1], "implementation": "xla"},
+        {"local_window_size": (2, 1), "is_causal": True, "mask": MASK},
+        {"query_seq_lengths": np.int32([5, 0, 3]), "key_value_seq_lengths": np.int32([2, 7, 4])},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_values_and_gradients_equal_jax_nn(options):
+    ours, theirs = (
+        with_gradients(lambda *qkv, fn=fn: fn(*qkv, **options), Q, K, V)
+        for fn in (compat.dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs)
+
+
+def test_the_residual_without_a_batch_axis():
+    arguments = Q[0], K[0], V[0], BIAS[0], MASK[:1]
+    ours, theirs = (
+        jax.jit(lambda fn=fn: fn(*arguments, return_residual=True))()
+        for fn in (compat.dot_product_attention, jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs)
+
+
+def test_wrong_shapes_are_reported_in_the_callers_layout():
+    with pytest.raises(ValueError, match=r"\(3, 7, 2, 8\) and \(3, 6, 2, 8\)"):
+        compat.dot_product_attention(Q, K, V[:, :6])
+
+
+def test_empty_rows_are_zero_and_padded_queries_may_hold_anything():
+    q, lengths = Q.copy(), {"query_seq_lengths": [5, 2, 5], "key_value_seq_lengths": [0, 7, 7]}
+    q[1, 2:] = np.nan
+    out, gradients = with_gradients(lambda *x: compat.dot_product_attention(*x, **lengths), q, K, V)
+    assert not np.any(out[0]) and not np.any(out[1, 2:]) and np.all(out[2])
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"key_value_seq_lengths": [7.0, 7, 7]}, TypeError, "key_value_seq_lengths"),
+        ({"implementation": "flash"}, ValueError, "implementation.*flash"),
+        ({"implementation": "cudnn"}, ValueError, "cudnn"),
+        ({"mask": MASK.astype(float)}, TypeError, "astype.bool"),
+        ({"bias": MASK}, TypeError, "bias"),
+        ({"query_seq_lengths": [5, 5]}, ValueError, "query_seq_lengths"),
+        ({"local_window_size": (1, 2, 3)}, ValueError, "local_window_size"),
+    ],
+)
+def test_jax_options_are_refused_by_name(options, error, message):
+    with pytest.raises(error, match=message):
+        compat.dot_product_attention(Q, K, V, **options)
+
+
+def linen_twins(**options):
+    theirs = nn.MultiHeadDotProductAttention(4, **options)
+    return theirs.clone(attention_fn=compat.flax_attention_fn), theirs
+
+
+@pytest.fixture(scope="module")
+def variables():
+    return jax.jit(linen_twins()[1].init)(KEY, X)
+
+
+def test_linen_layer_with_its_float_mask_and_sown_weights(variables):
+    mask = nn.combine_masks(nn.make_causal_mask(X[..., 0]), PADDED)
+    ours, theirs = linen_twins()
+
+    def run(layer, mask):
+        options = {"mask": mask, "sow_weights": True, "mutable": "intermediates"}
+        return jax.jit(lambda: layer.apply(variables, X, **options))()
+
+    expected = run(theirs, mask)
+    assert_close(run(ours, mask), expected)
+    assert_close(run(ours, masks.causal() & masks.lengths([5, 2, 4])), expected)
+
+
+def test_linen_decode_mode(variables):
+    layer = linen_twins(decode=True)[0]
+    cache = jax.jit(layer.init)(KEY, X)["cache"]
+
+    def step(cache, x):
+        out, state = layer.apply(variables | {"cache": cache}, x[:, None], mutable="cache")
+        return state["cache"], out[:, 0]
+
+    out = jax.lax.scan(step, cache, X.swapaxes(0, 1))[1].swapaxes(0, 1)
+    assert_close(out, jax.jit(linen_twins()[1].apply)(variables, X, mask=np.tri(5)))
+
+
+def test_linen_default_layer_trains_with_dropout(variables):
+    layer = linen_twins(dropout_rate=0.5)[0]
+
+    def run(deterministic):
+        options = {"deterministic": deterministic, "rngs": {"dropout": KEY}}
+        return with_gradients(lambda v: layer.apply(v, X, **options), variables)
+
+    (dropped, gradients), plain = run(False), run(True)
+    assert_close(plain, with_gradients(lambda v: linen_twins()[1].apply(v, X), variables))
+    assert np.abs(dropped - plain[0]).max() > 0.1
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
+
+
+def test_nnx_layer_with_grouped_heads_is_causal_and_sown_weights():
+    @jax.jit
+    def run():
+        results = []
+        for fn in (compat.flax_attention_fn, nnx.dot_product_attention):
+            options = {"num_kv_heads": 2, "decode": False, "attention_fn": fn}
+            layer = nnx.MultiHeadAttention(4, 12, **options, rngs=nnx.Rngs(0))
+            out = layer(
+                X, mask=np.broadcast_to(PADDED, (3, 1, 5, 5)), is_causal=True, sow_weights=True
+            )
+            results.append((out, jax.tree.leaves(nnx.state(layer, nnx.Intermediate))))
+        return results
+
+    ours, theirs = run()
+    assert len(ours[1]) == 1
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_dropout_keeps_mask_and_bias_and_is_shared_only_when_broadcast(shared):
+    # With the identity as V, the output is the weights.
+    identity = np.broadcast_to(np.eye(7, dtype=np.float32)[:, None], (3, 7, 2, 7))
+    arguments = BIAS, MASK[0, 0], shared, KEY, 0.25
+    out = jax.jit(lambda: compat.flax_attention_fn(Q, K, identity, *arguments))().swapaxes(1, 2)
+    weights = jax.jit(nn.dot_product_attention_weights)(Q, K.repeat(2, 2), BIAS, MASK[0, 0])
+    kept = np.asarray(out) != 0
+    assert_close(out, weights * kept / 0.75)
+    assert 0.5 < kept[..., MASK[0, 0]].mean() < 1
+    assert (kept == kept[:1]).all() == (kept == kept[:, :1]).all() == shared
+
+
+def test_dtype_and_precision_reach_the_computation():
+    def run():
+        return compat.flax_attention_fn(Q, K, V, dtype=jnp.bfloat16, precision="highest")
+
+    assert jax.eval_shape(run).dtype == jnp.bfloat16
+    assert "HIGHEST" in str(jax.make_jaxpr(run)()).upper()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"einsum_dot_general": jax.lax.dot_general}, "einsum_dot_general"),
+        ({"qk_attn_weights_einsum": jnp.einsum}, "qk_attn_weights_einsum"),
+        ({"attn_weights_value_einsum": jnp.einsum}, "attn_weights_value_einsum"),
+        ({"dropout_rate": 0.1}, "dropout_rng"),
+        ({"is_causal": True}, "is_causal.*first key"),
+    ],
+)
+def test_flax_options_are_refused_by_name(options, message):
+    with pytest.raises(ValueError, match=message):
+        compat.flax_attention_fn(Q[:, :1], K, V, **options)
