@@ -1,0 +1,115 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jattn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+
+PAIRINGS = ["half", "interleaved"]
+X = np.random.default_rng(0).normal(size=(2, 3, 5, 12))
+POSITIONS = np.array([[0, 1, 2, 3, 4], [9, -2, 30, 7, 7]])
+
+
+def rotate_as_complex_numbers(x, positions, pairing, base, dims):
+    out = x.copy()
+    for pair in range(dims // 2):
+        i, j = (pair, pair + dims // 2) if pairing == "half" else (2 * pair, 2 * pair + 1)
+        turn = np.exp(1j * positions[:, None] / base ** (2 * pair / dims))
+        z = (x[..., i] + 1j * x[..., j]) * turn
+        out[..., i], out[..., j] = z.real, z.imag
+    return out
+
+
+def speeds_and_gains(scaling, width=64):
+    """Each pair's speed relative to the unscaled one, and its length."""
+    x = np.repeat([1.0, 0.0], width // 2)[None, None]
+    scaled, plain = (
+        np.dot([1, 1j], np.reshape(Rope("half", scaling=s)(x, [1]), (2, -1)))
+        for s in (scaling, None)
+    )
+    return np.angle(scaled) / np.angle(plain), np.abs(scaled)
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+@pytest.mark.parametrize("dims", [None, 8])
+def test_equals_complex_rotation_in_float64(pairing, dims):
+    with jax.enable_x64():
+        out = jax.jit(Rope(pairing, 500, dims))(X, POSITIONS)
+    expected = rotate_as_complex_numbers(X, POSITIONS, pairing, 500, dims or 12)
+    np.testing.assert_allclose(out, expected, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(("pairing", "axis"), [("half", 2), ("interleaved", 1)])
+def test_first_unit_vector_turns_towards_its_partner(pairing, axis):
+    out = Rope(pairing)(jnp.eye(4)[None, :1], [math.pi / 2])
+    np.testing.assert_allclose(out[0, 0], np.eye(4)[axis], atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision_keeps_its_dtype_but_not_for_the_angles(dtype):
+    x, positions = X.astype(dtype), POSITIONS + 4001
+    out = jax.jit(Rope("half"))(x, positions)
+    expected = rotate_as_complex_numbers(x.astype(float), positions, "half", 10_000, 12)
+    assert out.dtype == dtype
+    np.testing.assert_allclose(out.astype(float), expected, atol=3 * float(jnp.finfo(dtype).eps))
+
+
+def test_one_row_of_positions_serves_the_whole_batch():
+    out = jax.jit(Rope("half"))(X, POSITIONS[1])
+    expected = rotate_as_complex_numbers(X, POSITIONS[[1, 1]], "half", 10_000, 12)
+    np.testing.assert_allclose(out, expected, atol=1e-5)
+
+
+def test_linear_scaling_slows_every_pair():
+    np.testing.assert_allclose(speeds_and_gains(LinearScaling(4))[0], 0.25, rtol=1e-5)
+
+
+def test_llama3_blends_by_wavelength():
+    speeds, gains = speeds_and_gains(Llama3Scaling(8, 1024))
+    wavelengths = math.tau * 10_000 ** (np.arange(32) / 32)
+    np.testing.assert_allclose(speeds, np.interp(1024 / wavelengths, [1, 4], [1 / 8, 1]), rtol=1e-5)
+    np.testing.assert_allclose(gains, 1, rtol=1e-6)
+
+
+def test_yarn_blends_by_pair_and_lengthens():
+    # In 1024 positions, pair 5.66 turns 32 times and pair 17.7 once.
+    speeds, gains = speeds_and_gains(YarnScaling(4, 1024))
+    np.testing.assert_allclose(speeds, np.interp(np.arange(32), [5, 18], [1, 0.25]), rtol=1e-5)
+    np.testing.assert_allclose(gains, 1.138629, rtol=1e-6)
+    speeds, gains = speeds_and_gains(YarnScaling(4, 1024, attention_factor=2, truncate=False))
+    np.testing.assert_allclose(speeds, np.interp(range(32), [5.656, 17.697], [1, 0.25]), rtol=1e-3)
+    np.testing.assert_allclose(gains, 2, rtol=1e-6)
+
+
+def test_equal_settings_hash_alike():
+    ropes = {Rope("half", scaling=YarnScaling(factor, 64)) for factor in (2, 2.0, 3)}
+    assert len(ropes) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: Rope("neox"), ValueError, "interleaved.*'neox'"),
+        (lambda: Rope("half", base=math.nan), ValueError, "base"),
+        (lambda: Rope("half", base="1e4"), TypeError, "base"),
+        (lambda: Rope("half", dims=0), ValueError, "positive even"),
+        (lambda: Rope("half", dims=0.5), ValueError, "positive even"),
+        (lambda: Rope("half", scaling={"factor": 2}), TypeError, "LinearScaling"),
+        (lambda: LinearScaling(0), ValueError, "factor"),
+        (lambda: Llama3Scaling(8, 64, 4, 4), ValueError, "high_freq_factor"),
+        (lambda: YarnScaling(8, 64, beta_fast=0.5), ValueError, "beta_fast"),
+        (lambda: Rope("half", dims=14)(X, POSITIONS), ValueError, "14 features.*width 12"),
+        (lambda: Rope("half")(X[..., :7], POSITIONS), ValueError, "even"),
+        (lambda: Rope("half")(X.astype(int), POSITIONS), TypeError, "floating"),
+        (lambda: Rope("half")(X[0, 0], POSITIONS[0]), ValueError, "heads"),
+        (lambda: Rope("half")(X, POSITIONS > 0), TypeError, "from_padding"),
+        (lambda: Rope("half")(X, POSITIONS[:, :1]), ValueError, r"shape \(2, 5\)"),
+        (lambda: Rope("half")(X[:1], POSITIONS), ValueError, r"shape \(1, 5\)"),
+        (lambda: Rope("half")(X[0], POSITIONS), ValueError, r"shape \(5,\)"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
