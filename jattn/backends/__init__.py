@@ -1,0 +1,1 @@
+"""The ways to compute one checked call. Nothing here is public."""

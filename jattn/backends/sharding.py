@@ -1,0 +1,140 @@
+"""Make a computation on the grid run on each device's own share of it.
+
+Every axis of the grid but the keys' can be split without the devices talking to each other.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jattn.checks import Shape
+from jattn.grid import grid_shape
+
+Axes = tuple[tuple[str, ...], ...]
+"""For each axis of the grid, the axes of the mesh that split it."""
+
+
+def spec(shape: Shape, axes: Axes) -> PartitionSpec:
+    """How an array on the grid is split: not along an axis that it does not vary on."""
+    pairs = zip(shape, axes, strict=False)
+    return PartitionSpec(*(names if names and size != 1 else None for size, names in pairs))
+
+
+def type_spec(x: Any) -> tuple[Any, ...]:
+    """How the type of an array, or of a `ShapeDtypeStruct`, says that it is split."""
+    return tuple(jax.typeof(x).sharding.spec)
+
+
+def on_shards(fn: Callable[[Any], Any], arrays: Any, rank: int) -> Any:
+    """`fn(arrays)`, per device if their types say that they are sharded (an explicit mesh).
+
+    The results must vary along every sharded axis.
+    """
+    types = [jax.typeof(x) for x in jax.tree.leaves(arrays)]
+    sharded = [each.sharding for each in types if any(each.sharding.spec)]
+    if not sharded:
+        return fn(arrays)
+    mesh = sharded[0].mesh
+    axes = _axes_in_use(types, mesh, rank)
+    specs = jax.tree.map(lambda x: spec(x.shape, axes), arrays)
+    arrays = jax.tree.map(lambda x, s: jax.reshard(x, NamedSharding(mesh, s)), arrays, specs)
+    return jax.shard_map(
+        fn,
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=spec(grid_shape(arrays, rank), axes),
+        axis_names=set(mesh.explicit_axes),
+    )(arrays)
+
+
+def may_be_split_by_compiler() -> bool:
+    """Might XLA spread this program over several CPU devices (an automatic mesh)?"""
+    return (
+        jax.default_backend() == "cpu"
+        and jax.device_count() > 1
+        and not jax.sharding.get_abstract_mesh().manual_axes
+    )
+
+
+def partitioned(
+    fn: Callable[..., list[Array]], arrays: Sequence[Any], results: Sequence[Any], rank: int
+) -> Callable[..., list[Array]]:
+    """Teach XLA to split `fn`, whose loops and foreign calls it would otherwise gather for."""
+
+    def partition(mesh: Any, arrays: Any, results: Any) -> tuple[Any, ...]:
+        axes = _axes_in_use(arrays, mesh, rank)
+
+        def local(*shards: Array) -> list[Array]:
+            parts = fn(*shards)
+            for i, result in enumerate(results):
+                pairs = zip(result.shape, axes, strict=False)
+                summed = tuple(name for size, names in pairs if size == 1 for name in names)
+                parts[i] = lax.psum(parts[i], summed)
+            return parts
+
+        def sharding(x: Any) -> NamedSharding:
+            return NamedSharding(mesh, spec(x.shape, axes))
+
+        return mesh, local, [sharding(x) for x in results], tuple(sharding(x) for x in arrays)
+
+    whole: list[str] = []
+
+    def factors(x: Any) -> str:
+        names = []
+        for axis, size in enumerate(x.shape):
+            if axis < rank - 1 and size != 1:
+                names.append(f"grid{axis}")
+            else:
+                whole.append(f"whole{len(whole)}")
+                names.append(whole[-1])
+        return " ".join(names)
+
+    rule = f"{', '.join(map(factors, arrays))} -> {', '.join(map(factors, results))}"
+    split = custom_partitioning(lambda *arrays: jax.jit(fn)(*arrays))  # jit hides its constants
+    split.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
+    return split
+
+
+def varying_alike(arrays: Any, like: Any = ()) -> Any:
+    """Inside `shard_map`, mark all arrays as differing between devices wherever one does."""
+
+    def varying(x: Array) -> frozenset[str]:
+        return jax.typeof(x).manual_axis_type.varying
+
+    names = frozenset().union(*map(varying, jax.tree.leaves((arrays, like))))
+
+    def mark(x: Array) -> Array:
+        missing = tuple(sorted(names - varying(x), key=str))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(mark, arrays)
+
+
+def mapped_axis_first(arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    """Make `vmap`'s axis a new first batch axis, of size 1 in the arrays that it does not map."""
+    pairs = zip(arrays, axes, strict=True)
+    return [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+
+
+def full(shape: Shape, value: float, dtype: Any, like: Any) -> Array:
+    """`jnp.full` for the state of a loop over `like`."""
+    return varying_alike(jnp.full(shape, value, dtype), like)
+
+
+def _axes_in_use(arrays: Sequence[Any], mesh: Any, rank: int) -> Axes:
+    """How the arrays are split now. Where they disagree, the first one wins."""
+    axes: list[tuple[str, ...]] = [()] * rank
+    for x in arrays:
+        for axis, entry in enumerate(tuple(getattr(x.sharding, "spec", ()))[: rank - 1]):
+            names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+            free = not axes[axis] and not any(name in used for name in names for used in axes)
+            devices = math.prod(mesh.shape[name] for name in names)
+            if free and x.shape[axis] != 1 and x.shape[axis] % devices == 0:
+                axes[axis] = names
+    return tuple(axes)

@@ -1,0 +1,114 @@
+"""Checks on single arguments. Each error says what came, what was expected and what to do."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+Shape = tuple[int, ...]
+
+_FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}.") from error
+
+
+def as_integers(name: str, value: Any) -> Array:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must hold integers, got {array.dtype}. Convert it with .astype(int)."
+        )
+    if isinstance(value, np.ndarray) and (value.astype(array.dtype) != value).any():
+        raise ValueError(f"{name} must fit in {array.dtype}, got values up to {abs(value).max()}.")
+    return array
+
+
+def as_flags(name: str, value: Any) -> Array:
+    """Booleans, or the integer ones and zeros that a tokenizer gives."""
+    array = as_array(name, value)
+    if array.dtype == jnp.bool_:
+        return array
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must be boolean or integer ones and zeros, got {array.dtype}. For float ones "
+            "and zeros use .astype(bool); pass values to be added to the scores as bias=."
+        )
+    if (known := concrete(array)) is not None and not np.isin(known, (0, 1)).all():
+        raise ValueError(
+            f"{name} must hold only ones and zeros, got values from {known.min()} to "
+            f"{known.max()}. For token ids, write ids != pad_id."
+        )
+    return array != 0
+
+
+def concrete(value: Any) -> np.ndarray | None:
+    """The value, where it can be looked at: not traced, and not spread over other hosts."""
+    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
+        return None
+    return np.asarray(value)
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python int, got {type(value).__name__}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+
+
+def check_floating(**arrays: Array) -> None:
+    for name, array in arrays.items():
+        if array.dtype not in _FLOATS:
+            raise TypeError(
+                f"{name} must be float16, bfloat16, float32 or float64, got {array.dtype}. "
+                "Convert it with .astype(jnp.float32)."
+            )
+
+
+def check_boolean(mask: Array) -> None:
+    if not hasattr(mask, "dtype"):
+        raise TypeError(
+            f"mask must be a boolean array here, got {type(mask).__name__}. "
+            "The masks of jattn.masks go to jattn.attention and the layers."
+        )
+    if mask.dtype != jnp.bool_:
+        raise TypeError(
+            f"mask must be boolean (True means 'may read'), got {mask.dtype}. For ones and zeros "
+            "use mask.astype(bool); pass values to be added to the scores as bias=."
+        )
+
+
+def check_fits(name: str, shape: Shape, scores: Shape) -> None:
+    """`shape` broadcasts to the scores' shape without enlarging it."""
+    pairs = zip(reversed(shape), reversed(scores), strict=False)
+    if len(shape) > len(scores) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"{name} has shape {shape}, which does not broadcast to the scores' shape {scores}. "
+            "Each axis must have the scores' size or size 1."
+        )
+
+
+def check_cell_function(
+    name: str, fn: Callable[..., Any], dtype: type, *arguments: jax.ShapeDtypeStruct
+) -> None:
+    """A user's `fn` gives one value of the right kind, and takes traced arrays as arguments."""
+    traced = jax.make_jaxpr(lambda *arrays: fn(*arrays))(*arguments)
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise TypeError(
+            f"The function given to {name} closes over a traced array, which the backends cannot "
+            f"see or differentiate. Pass it as an argument instead: {name}(fn, array)."
+        )
+    results: list[Any] = list(traced.out_avals)
+    if len(results) != 1 or results[0].shape or not jnp.issubdtype(results[0].dtype, dtype):
+        raise TypeError(
+            f"The function given to {name} must return one {dtype.__name__} scalar for one "
+            f"head, query and key, got {', '.join(map(str, results)) or 'nothing'}."
+        )

@@ -1,0 +1,157 @@
+"""The fast path: check the arguments, pick a backend, run it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from jattn.backends import choice
+from jattn.backends.contract import Call
+from jattn.backends.tiles import Tiling
+from jattn.checks import Shape, concrete
+from jattn.mask_kinds import Mask
+from jattn.options import Options, as_qkv
+from jattn.scores import ScoreMod
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    mask: Mask | ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    sinks: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    q_offset: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    rng: Array | None = None,
+    precision: PrecisionLike = None,
+    backend: str = "auto",
+) -> Array:
+    """`softmax(mask(score_mod(scale * Q K^T) + bias)) V`, in memory linear in length.
+
+    Args:
+        q: [..., heads, q_len, d_k].
+        k: [..., kv_heads, k_len, d_k]. Query head i reads head `i // (heads // kv_heads)`.
+        v: [..., kv_heads, k_len, d_v].
+        mask: one from `jattn.masks`, or a boolean array in which True means "may read". An array
+            is [q_len, k_len] or [..., heads, q_len, k_len], and any axis may have size 1.
+        bias: floats to add to the scores, shaped like a mask array.
+        score_mod: a modifier from `jattn.scores`.
+        sinks: [heads], one logit per head that joins the softmax's denominator.
+        scale: by default 1 / sqrt(d_k).
+        q_offset: the key position of the first query, an int or one per example. It is required
+            if q_len != k_len and the mask or modifier depends on position.
+        dropout_rate: the share of weights to drop, drawn with `rng`.
+        precision: that of the matrix products, as in `jax.lax.dot_general`.
+        backend: "auto", "reference", "tiled", "native" or "cudnn". A named one never falls back.
+
+    Returns:
+        [..., heads, q_len, d_v] in q's dtype. A query with no key to read gives zeros.
+
+    >>> q, k, v = jnp.ones((2, 8, 5, 64)), jnp.ones((2, 4, 7, 64)), jnp.ones((2, 4, 7, 32))
+    >>> attention(q, k, v, mask=jattn.masks.causal(), q_offset=2).shape
+    (2, 8, 5, 32)
+    """
+    options = Options.of(
+        mask=mask,
+        bias=bias,
+        score_mod=score_mod,
+        sinks=sinks,
+        scale=scale,
+        q_offset=q_offset,
+        dropout_rate=dropout_rate,
+        rng=rng,
+        precision=precision,
+        backend=backend,
+    )
+    return attend(*as_qkv(q, k, v), options)
+
+
+@jax.jit
+def attend(q: Array, k: Array, v: Array, options: Options) -> Array:
+    call = options.call(q, k, v)
+    shape = (*q.shape[:-1], v.shape[-1])
+    if 0 in (*shape, k.shape[-2]):
+        choice.choose(options.backend, call)  # a wrong name is an error here too
+        return jnp.zeros(shape, q.dtype)
+    return choice.run(options.backend, call).reshape(shape).astype(q.dtype)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What `attention` would do.
+
+    Attributes:
+        backend: the one that runs.
+        reasons: for each other backend, why it does not.
+        skipped: the share of tiles that the mask lets it skip. None if that is not known: the
+            mask is traced, or cuDNN decides.
+    """
+
+    backend: str
+    reasons: dict[str, str]
+    skipped: float | None
+
+    def __repr__(self) -> str:
+        skipped = "" if self.skipped is None else f", skipping {self.skipped:.0%} of the tiles"
+        others = (f"  not {name}: {why}" for name, why in self.reasons.items())
+        return "\n".join([f"{self.backend} runs{skipped}", *others])
+
+
+def explain(q: ArrayLike, k: ArrayLike, v: ArrayLike, **options: Any) -> Explanation:
+    """Say what `attention` would do with the same arguments, without computing it.
+
+    >>> q = jnp.ones((2, 2048, 16))
+    >>> plan = explain(q, q, q, mask=jattn.masks.causal(), backend="tiled")
+    >>> plan.backend, plan.skipped
+    ('tiled', 0.375)
+    """
+    checked = Options.of(**options)
+    arrays = as_qkv(q, k, v)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+    call = jax.eval_shape(checked.call, *arrays)
+    name, reasons = choice.choose(checked.backend, call)
+    if name == "reference" or 0 in call.shape:
+        return Explanation(name, reasons, 0.0)
+    tile = choice.BACKENDS[name].tile(call)
+    skipped = None if tile is None else concrete(_skipped(checked, tuple(shapes), tile))
+    return Explanation(name, reasons, None if skipped is None else float(skipped.mean()))
+
+
+def mask_picture(
+    mask: Mask | ArrayLike,
+    q_len: int,
+    k_len: int,
+    *,
+    q_offset: ArrayLike | None = None,
+    batch: Shape = (),
+    heads: int = 1,
+    tile: Shape | None = None,
+) -> tuple[np.ndarray, np.ndarray, Shape]:
+    """For each score: may it be read, and is it in a tile that `tiled` skips? Then the tile."""
+    options = Options.of(mask=mask, q_offset=q_offset)
+    q, k = jnp.zeros((*batch, heads, q_len, 1)), jnp.zeros((*batch, heads, k_len, 1))
+    call = options.call(q, k, k)
+    assert call.mask is not None
+    rows, columns = (tile or choice.resolve("tiled", call).tile(call))[-2:]
+    rows, columns = min(rows, q_len), min(columns, k_len)
+    tiles = Tiling(call.shape, (1,) * (len(batch) + 2) + (rows, columns)).skipped(call)
+    skipped = np.asarray(tiles).repeat(rows, -2).repeat(columns, -1)[..., :q_len, :k_len]
+    allowed = np.broadcast_to(call.mask.allows(call.cells), call.shape)
+    return allowed[..., 0, :, :], skipped[..., 0, :, :], (rows, columns)
+
+
+def _skipped(options: Options, shapes: tuple[jax.ShapeDtypeStruct, ...], tile: Shape) -> Array:
+    def plan(options: Options) -> Array:
+        call: Call = options.call(*(jnp.zeros(each.shape, each.dtype) for each in shapes))
+        return Tiling(call.shape, tile).skipped(call)
+
+    return jax.jit(plan)(options)

@@ -1,0 +1,146 @@
+"""Attention split over a mesh of devices: by batch, by heads, by sequence, or all three."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from jattn.backends import choice, cudnn, sequence, sharding
+from jattn.backends.tiled import Tiled
+from jattn.dispatch import attend
+from jattn.options import Options, as_qkv, grid_of
+
+__all__ = ["attention"]
+
+_Axis = str | tuple[str, ...] | None
+_Names = tuple[str, ...]
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    mesh: Mesh | AbstractMesh,
+    batch_axis: _Axis = None,
+    head_axis: _Axis = None,
+    seq_axis: _Axis = None,
+    **options: Any,
+) -> Array:
+    """`jattn.attention`, with each device computing its share on the best backend it has.
+
+    `batch_axis`, `head_axis` and `seq_axis` name the axes of `mesh` that split the first batch
+    axis, the heads and the sequence. The arguments are whole arrays, and so is the result, which
+    is split in the same way. The other keywords are those of `jattn.attention`.
+    """
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise TypeError(f"mesh must come from jax.make_mesh, got {type(mesh).__name__}.")
+    batch, heads, seq = (
+        () if axis is None else tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+        for axis in (batch_axis, head_axis, seq_axis)
+    )
+    names = [*batch, *heads, *seq]
+    if not set(names) <= set(mesh.axis_names) or len(set(names)) < len(names):
+        raise ValueError(
+            f"batch_axis, head_axis and seq_axis must name different axes of the mesh, which has "
+            f"{mesh.axis_names}; got {batch_axis!r}, {head_axis!r} and {seq_axis!r}."
+        )
+    return _attend(*as_qkv(q, k, v), Options.of(**options), mesh, batch, heads, seq)
+
+
+@partial(jax.jit, static_argnums=(4, 5, 6, 7))
+def _attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    options: Options,
+    mesh: Mesh,
+    batch: _Names,
+    heads: _Names,
+    seq: _Names,
+) -> Array:
+    def devices(names: _Names) -> int:
+        return math.prod(mesh.shape[name] for name in names)
+
+    def place(x: Array, spec: PartitionSpec) -> Array:
+        if mesh.explicit_axes:
+            return jax.reshard(x, NamedSharding(mesh, _only(spec, mesh.explicit_axes)))
+        return x
+
+    grid = grid_of(q, k, v)
+    if batch and not grid.batch:
+        raise ValueError(f"batch_axis needs a batch, but q is [heads, seq, d]: {q.shape}.")
+    for what, size, names in (
+        ("batch", grid.batch[0] if batch else 0, batch),
+        ("number of heads", grid.heads, heads),
+        ("number of queries", grid.q_len, seq),
+        ("number of keys", grid.k_len, seq),
+    ):
+        _check_divides(what, size, devices(names), names)
+    if 0 in (*q.shape, *v.shape):
+        return attend(q, k, v, options)
+
+    batch_axes = (batch, *[()] * len(grid.batch))[: len(grid.batch)]
+    whole = sharding.spec(q.shape, (*batch_axes, heads, seq))
+    # Devices that share a key/value head each get it, as a head of their own.
+    copies = devices(heads) // math.gcd(devices(heads), grid.kv_heads)
+    if copies > 1:
+        k, v = (place(x, sharding.spec(x.shape, (*batch_axes, (), seq))) for x in (k, v))
+        k, v = jnp.repeat(k, copies, -3), jnp.repeat(v, copies, -3)
+    call = options.call(place(q, whole), k, v)
+
+    seq = seq if devices(seq) > 1 else ()
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
+    backend = choice.resolve(options.backend, shapes)
+    local, keys = partial(choice.run, options.backend), ()
+    if seq and backend is cudnn:
+        if (grid.kv_heads * copies) % devices(heads + seq) == 0:
+            heads, seq = heads + seq, ()  # it needs whole sequences, so trade them for heads
+        elif options.backend == "auto":
+            backend = choice.BACKENDS["tiled"]
+        else:
+            raise ValueError(
+                "backend='cudnn' needs whole sequences on each device, so the key/value heads "
+                f"must be a multiple of {devices(heads + seq)}. Use backend='auto'."
+            )
+    if seq and isinstance(backend, Tiled):
+        call, split = sequence.prepare(call, seq, devices(seq))
+        local, keys = partial(split.attend, backend), seq
+    elif seq:
+        local = backend.run
+
+    def spec(x: Array) -> PartitionSpec:
+        by_query = x.shape[call.cells.rank - 2] > 1
+        return sharding.spec(x.shape, (*batch_axes, heads, (), seq, () if by_query else keys))
+
+    specs = jax.tree.map(spec, call)
+    run = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=specs.q)
+    output = run(jax.tree.map(place, call, specs)).reshape(*q.shape[:-1], v.shape[-1])
+    output = place(output.astype(q.dtype), whole)
+    if mesh.explicit_axes:
+        return output
+    return jax.lax.with_sharding_constraint(output, NamedSharding(mesh, whole))
+
+
+def _only(spec: PartitionSpec, kept: _Names) -> PartitionSpec:
+    entries = (
+        () if each is None else each if isinstance(each, tuple) else (each,) for each in spec
+    )
+    return PartitionSpec(
+        *(tuple(name for name in each if name in kept) or None for each in entries)
+    )
+
+
+def _check_divides(what: str, size: int, devices: int, names: _Names) -> None:
+    if size % devices:
+        below = size - size % devices
+        sizes = f"{below} or {below + devices}" if below else f"{devices}"
+        raise ValueError(
+            f"The {what}, {size}, does not divide over the {devices} devices of {names}. "
+            f"Make it a multiple of {devices}, such as {sizes}, or split another axis."
+        )
