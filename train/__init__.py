@@ -1,0 +1,5 @@
+"""Train a small Transformer built on jattn: `python -m train --help`.
+
+This is a command and an example to copy from, not a library: its Python names may change.
+Start reading at model.py, then steps.py and loop.py.
+"""

@@ -1,0 +1,52 @@
+"""The loss curve and the attention maps. Importing this needs matplotlib."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+import jattn.plot
+from train import display
+from train.model import Transformer
+from train.tasks import Task
+
+# More would not be legible.
+_MAX_TOKENS = 40
+_MAX_HEADS = 8
+
+
+def draw_curves(rows: list[dict[str, float]], task: Task, folder: Path) -> None:
+    def column(name: str) -> list[float]:
+        return [row[name] for row in rows]
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    loss, accuracy = figure.subplots(1, 2, sharex=True)
+    loss.plot(column("step"), column("loss"), ".-", label="training batch")
+    loss.plot(column("step"), column("eval_loss"), ".-", label="held out")
+    loss.set(xlabel="step", ylabel="nats per token", title="Loss", ylim=(0, None))
+    loss.legend()
+    loss.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    accuracy.plot(column("step"), column("eval_accuracy"), ".-", color="C1")
+    unit = "bytes" if task.config.task == "text" else "whole sequences"
+    accuracy.set(xlabel="step", title=f"Held-out {unit} right", ylim=(-0.02, 1.02))
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.savefig(folder / "loss.png", dpi=120)
+
+
+def draw_attention(params: Any, task: Task, folder: Path) -> None:
+    """Each block's weights over the start of one held-out sequence."""
+    tokens = task.samples(1).tokens[0, :-1][:_MAX_TOKENS]
+    model = Transformer(task.config, sow_weights=True)
+    _, sown = jax.jit(model.apply, static_argnames="mutable")(
+        {"params": params}, tokens, mutable="intermediates"
+    )
+    labels = [display.printable(task.spell(token)) for token in tokens[:, None]]
+    causal = np.tri(len(tokens), dtype=bool)
+    for name, block in sown["intermediates"].items():
+        (weights,) = block["attention"]["attention_weights"]
+        weights = np.asarray(weights, np.float32)[:_MAX_HEADS]
+        figure = jattn.plot.heads(weights, queries=labels, keys=labels, mask=causal)
+        figure.savefig(folder / f"attention-{name.replace('_', '-')}.png")

@@ -1,0 +1,151 @@
+"""The folder of one run. Every change to it leaves a state from which the run can resume."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from train import config_files, display
+from train.config import FIXED_ON_RESUME, Config
+from train.errors import TrainError
+
+FORMAT_VERSION = 1
+_RUNS = Path("runs")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.toml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+
+    @classmethod
+    def create(cls, path: Path | None, task: str) -> "RunFolder":
+        """Make the folder `path`, or else the next free one of runs/TASK-1, runs/TASK-2, ..."""
+        if path is not None:
+            path.mkdir(parents=True, exist_ok=True)
+            return cls(path)
+        _RUNS.mkdir(exist_ok=True)
+        numbers = itertools.count(1)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                path = _RUNS / f"{task}-{next(numbers)}"
+                path.mkdir()
+                return cls(path)
+
+    @classmethod
+    def find(cls, path: Path | None, task: str = "*") -> "RunFolder":
+        """The run in `path`, or else the one under runs/ that was last started or resumed."""
+        found = list(path.glob("config.toml") if path else _RUNS.glob(f"{task}-*/config.toml"))
+        if not found:
+            raise TrainError(
+                f"There is no run to resume in {path or _RUNS}. Name its folder with --workdir, "
+                "or leave out --resume to start one."
+            )
+        return cls(max(found, key=os.path.getmtime).parent)
+
+    def check_unused(self) -> None:
+        if self.config_file.exists():
+            raise TrainError(
+                f"{self.path} already holds a run. Add --resume, or choose another --workdir."
+            )
+        if any(path != _unfinished(self.config_file) for path in self.path.iterdir()):
+            raise TrainError(f"{self.path} is not empty. Choose a new or empty --workdir.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second command out. The system frees the lock however this one ends."""
+        with contextlib.ExitStack() as stack:
+            if sys.platform != "win32":
+                import fcntl
+
+                descriptor = os.open(self.path, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError as error:
+                    raise TrainError(f"Another command is training in {self.path}.") from error
+                except OSError:
+                    pass  # Some network file systems cannot lock a folder.
+            yield
+
+    def resumed_config(self, asked: dict[str, Any]) -> Config:
+        """The saved config with the changes asked for, if the saved state still fits them."""
+        if (version := self._facts().get("format_version")) != FORMAT_VERSION:
+            raise TrainError(
+                f"{self.config_file} has format_version {version!r}, and this jattn reads "
+                f"{FORMAT_VERSION}. Resume it with the jattn that wrote it."
+            )
+        saved = Config(**config_files.read_settings(self.config_file))
+        changes = {
+            key: f"{key} from {getattr(saved, key)!r} to {value!r}"
+            for key, value in asked.items()
+            if value != getattr(saved, key)
+        }
+        if misfits := [changes[key] for key in FIXED_ON_RESUME if key in changes]:
+            raise TrainError(
+                f"The run in {self.path} cannot change {', '.join(misfits)}. Resume without "
+                "--config and these settings, or start a new run."
+            )
+        if changes:
+            display.say(f"Changing {', '.join(changes.values())}.")
+        return dataclasses.replace(saved, **asked)
+
+    def check_same_data(self, config: Config, checksum: int) -> None:
+        if checksum != self._facts().get("data_checksum"):
+            raise TrainError(
+                f"{config.text_file} is not the text that the run in {self.path} began with. "
+                "Name that one with --set text_file=PATH, or start a new run."
+            )
+
+    def _facts(self) -> dict[str, Any]:
+        facts = config_files.read_toml(self.config_file).get(config_files.RUN_TABLE)
+        return facts if isinstance(facts, dict) else {}
+
+    def begin(self, config: Config, data_checksum: int, step: int) -> None:
+        """Record the config, and drop the rows after `step`, which are about to be redone."""
+        facts = {"format_version": FORMAT_VERSION, "data_checksum": data_checksum}
+        _replace(self.config_file, config_files.to_toml(config, facts))
+        rows = [row for row in self.read_metrics() if row["step"] <= step]
+        _replace(self.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
+        self.checkpoints.mkdir(exist_ok=True)
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        """The whole rows; a kill or a full disk may have torn the last."""
+        rows = []
+        with contextlib.suppress(FileNotFoundError):
+            for line in self.metrics_file.read_bytes().splitlines():
+                with contextlib.suppress(ValueError):
+                    rows.append(json.loads(line))
+        return rows
+
+    def append_metrics(self, row: dict[str, float]) -> None:
+        _write(self.metrics_file, "a", json.dumps(row) + "\n")
+
+
+def _unfinished(path: Path) -> Path:
+    return path.with_name(path.name + ".unfinished")
+
+
+def _replace(path: Path, text: str) -> None:
+    _write(_unfinished(path), "w", text)
+    _unfinished(path).replace(path)
+
+
+def _write(path: Path, mode: str, text: str) -> None:
+    try:
+        with path.open(mode, encoding="utf-8", newline="\n") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise TrainError(
+            f"Could not write {path}: {error.strerror}. Any checkpoints are intact: put this "
+            "right, then continue with --resume."
+        ) from error

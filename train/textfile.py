@@ -1,0 +1,50 @@
+"""Reads text the same way whichever editor or system saved it."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from train.errors import TrainError
+
+_CHUNK = 1 << 20
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_ENCODING_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    b"": "utf-8-sig",
+}
+
+
+def read_chunks(path: Path) -> Iterator[str]:
+    """Yield the text with no byte-order mark, and with a line feed for every kind of line end.
+
+    Bytes that are not UTF-8 come through as surrogate escapes, for the caller to judge.
+    """
+    with path.open("rb") as file:
+        start = file.peek(4)
+        encoding = next(name for mark, name in _ENCODING_BY_MARK.items() if start.startswith(mark))
+        if encoding == "utf-8-sig" and b"\0" in start:
+            raise TrainError(
+                f"{path} has NUL bytes, so it is binary, compressed, or UTF-16 with no "
+                "byte-order mark. Save it as UTF-8 text."
+            )
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+            try:
+                while chunk := text.read(_CHUNK):
+                    yield chunk
+            except UnicodeError as error:
+                raise TrainError(
+                    f"{path} starts as {encoding.upper()} but is damaged. Save it as UTF-8 text."
+                ) from error
+
+
+def is_unicode(text: str) -> bool:
+    """Whether `text` is free of the surrogate escapes that stand for undecodable bytes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
