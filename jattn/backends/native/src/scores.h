@@ -1,0 +1,157 @@
+// The scores of one tile. Both passes use this code, so they see the very same numbers.
+//
+// A tile is [keys, queries], with the queries along the lanes: softmax then needs no sum across
+// a vector, and K and V are read where they lie.
+
+// One tile of K or V in float32.
+class KeyRows {
+ public:
+  KeyRows(const Plan& plan, Name name, Index width)
+      : plan_(plan), name_(name), width_(width),
+        in_place_(plan.call[name].type == Type::Float32 && !(plan.narrow && width % kLanes)),
+        copy_(in_place_ ? 0 : kTileKeys, width), cleaned_(kTileKeys, width) {}
+
+  void read(const Head& head, Index key_tile) {
+    const Operand& x = plan_.call[name_];
+    begin_ = key_tile * kTileKeys;
+    char* from = head.get(name_) + begin_ * x.row;
+    rows_ = in_place_ ? Matrix{reinterpret_cast<float*>(from), width_} : copy_;
+    if (in_place_) return;
+    const Index count = std::min<Index>(kTileKeys, plan_.call.k_len - begin_);
+    for (Index j = 0; j < count; ++j) read_row(copy_[j], from + j * x.row, x.type, width_);
+  }
+
+  Matrix operator[](Keys keys) const { return rows_.from(keys.begin - begin_); }
+
+  // With zeros for the `unread` keys, since a weight of 0 would not cancel a NaN there.
+  Matrix without(Keys keys, const bool* unread) {
+    if (!unread) return (*this)[keys];
+    for (Index j = 0; j < keys.count(); ++j) {
+      const char* from = reinterpret_cast<const char*>((*this)[keys][j]);
+      if (unread[j]) clear(cleaned_.from(j), 1);
+      else read_row<Type::Float32>(cleaned_[j], from, width_, 1);
+    }
+    return cleaned_;
+  }
+
+ private:
+  const Plan& plan_;
+  const Name name_;
+  const Index width_;
+  const bool in_place_;
+  Scratch copy_, cleaned_;
+  Matrix rows_{};
+  Index begin_ = 0;
+};
+
+// A tile's rows of an array like q, kept both ways round.
+struct QueryRows {
+  QueryRows(Index lanes, Index width)
+      : rows(lanes, width), columns(whole_vectors(width), lanes), width(width) {}
+
+  // Row i is multiplied by factor(i), or is all zeros if skip(i).
+  template <class Factor, class Skip>
+  void read(const Plan& plan, const Head& head, Name name, const QueryTile& tile, Factor factor,
+            Skip skip) {
+    for (int i = 0; i < tile.lanes; ++i) {
+      if (i >= tile.rows || skip(i)) clear(rows.from(i), 1);
+      else read_row(rows[i], plan.row(head, name, tile, i), plan.call[name].type, width, factor(i));
+    }
+    transpose(columns, rows, tile.lanes, width);
+  }
+
+  Scratch rows, columns;
+  Index width;
+};
+
+class Scores : public Scratch {
+ public:
+  explicit Scores(const Plan& plan)
+      : Scratch(kTileKeys, lanes(plan)),
+        slope(plan.call.has(Cap) ? kTileKeys : 0, lanes(plan)),
+        plan_(plan), call_(plan.call), arrays_(call_.has(Allowed) || call_.has(Bias)),
+        bias_rows_(arrays_ ? lanes(plan) : 0, kTileKeys), bias_(arrays_ ? kTileKeys : 0, lanes(plan)) {}
+
+  static Index lanes(const Plan& plan) { return std::min<Index>(kTileRows, whole_vectors(plan.rows)); }
+
+  // Fills this matrix, with kMasked where a key may not be read. False if none may.
+  __attribute__((noinline)) bool compute(const Head& head, const QueryTile& tile, const QueryRows& q,
+                                         Matrix k, Keys keys) {
+    if (plan_.narrow) multiply_narrow(*this, k, q.rows, keys.count(), tile.rows, call_.d);
+    else multiply({*this, plain(k), q.columns, keys.count(), tile.lanes, call_.d});
+    if (call_.has(Cap)) cap(head, tile, keys.count());
+    unread_count_ = 0;
+    if (!keys.partial) return true;
+    if (arrays_) gather_bias(head, tile, keys);
+    mask(head, tile, keys);
+    return unread_count_ < keys.count();
+  }
+
+  // Which keys no query of the tile reads; null if there are none.
+  const bool* unread() const { return unread_count_ ? unread_ : nullptr; }
+
+  Scratch slope;  // the soft cap's derivative
+
+ private:
+  void cap(const Head& head, const QueryTile& tile, Index count) {
+    const Matrix scores = *this, slopes = slope;
+    for (int i = 0; i < tile.lanes; i += kLanes) {
+      Vec limit{};
+      for (int n = 0; n < kLanes; ++n) limit[n] = *plan_.row<float>(head, Cap, tile, i + n);
+      const Vec inverse = 1 / limit;
+      for (Index j = 0; j < count; ++j) {
+        const Vec t = tanh(load(scores[j] + i) * inverse);
+        store(scores[j] + i, limit * t);
+        store(slopes[j] + i, 1 - t * t);
+      }
+    }
+  }
+
+  // Joins `bias` and `allowed` into one bias, laid out like the scores.
+  void gather_bias(const Head& head, const QueryTile& tile, Keys keys) {
+    const Operand &bias = call_[Bias], &allowed = call_[Allowed];
+    const Index count = keys.count(), padded = whole_vectors(count);
+    for (int i = 0; i < tile.lanes; ++i) {
+      float* __restrict to = bias_rows_[i];
+      const char* from = bias.data ? plan_.row(head, Bias, tile, i) : nullptr;
+      if (bias.column) read_row<Type::Float32>(to, from + keys.begin * bias.column, count, 1);
+      else std::fill_n(to, padded, from ? *reinterpret_cast<const float*>(from) : 0);
+      if (!allowed.data) continue;
+      const char* may = plan_.row(head, Allowed, tile, i) + keys.begin * allowed.column;
+      if (allowed.column) {
+        for (Index j = 0; j < count; ++j) to[j] = may[j] ? to[j] : kMasked;
+      } else if (!*may) {
+        std::fill_n(to, padded, kMasked);
+      }
+    }
+    transpose(bias_, bias_rows_, tile.lanes, count);
+  }
+
+  void mask(const Head& head, const QueryTile& tile, Keys keys) {
+    const int32_t *positions = head.get<int32_t>(KeyPosition), *ids = head.get<int32_t>(KSegment);
+    const Matrix scores = *this, bias = bias_;
+    const Vec masked = splat(kMasked);
+    const int lanes = tile.lanes;
+    for (Index j = 0; j < keys.count(); ++j) {
+      const int32_t position = positions ? positions[keys.begin + j] : 0;
+      const int32_t id = ids ? ids[keys.begin + j] : 0;
+      Vec best = masked;
+      for (int i = 0; i < lanes; i += kLanes) {
+        Vec add = bias.data ? load(bias[j] + i) : Vec{};
+        if (positions) add = load<Ints>(tile.first + i) > position ? masked : add;
+        if (positions) add = load<Ints>(tile.last + i) < position ? masked : add;
+        if (ids) add = load<Ints>(tile.segment + i) == id ? add : masked;
+        store(scores[j] + i, add == masked ? masked : load(scores[j] + i) + add);
+        best = add == masked ? best : Vec{};
+      }
+      unread_count_ += unread_[j] = !any(best != masked);
+    }
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  const bool arrays_;
+  Scratch bias_rows_, bias_;
+  bool unread_[kTileKeys];
+  Index unread_count_ = 0;
+};
