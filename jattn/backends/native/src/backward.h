@@ -44,20 +44,23 @@ class Backward {
           dq(whole_vectors(plan.call.d), Scores::lanes(plan)) {}
     QueryRows q, d_out;
     Scratch dq;  // [d, queries]
-    float peak[kTileRows], d_total[kTileRows];
+    float peak[kTileRows], total[kTileRows], d_total[kTileRows];
   };
 
   // Dividing d_out and d_total by the total here spares dividing every weight.
   void start(Tile& tile, Index index) {
     plan_.describe(tile, head_, index);
+    plan_.rows_of<float>(head_, Peak, tile).gather(tile.peak);
+    plan_.rows_of<float>(head_, Total, tile).gather(tile.total);
+    plan_.rows_of<float>(head_, DTotal, tile).gather(tile.d_total);
     float inverse[kTileRows];
-    for (int i = 0; i < tile.lanes; ++i) {
-      const float total = *plan_.row<float>(head_, Total, tile, i);
-      inverse[i] = total == 0 ? 0 : 1 / total;
-      tile.peak[i] = total == 0 ? INFINITY : *plan_.row<float>(head_, Peak, tile, i);
-      tile.d_total[i] = total == 0 ? 0 : *plan_.row<float>(head_, DTotal, tile, i) * inverse[i];
+    for (int i = 0; i < tile.lanes; i += kLanes) {
+      const Vec total = load(tile.total + i);
+      store(inverse + i, 1 / total);
+      store(tile.peak + i, total == 0 ? splat(INFINITY) : load(tile.peak + i));
+      store(tile.d_total + i, total == 0 ? Vec{} : load(tile.d_total + i) * load(inverse + i));
     }
-    const auto empty = [&](int i) { return inverse[i] == 0; };
+    const auto empty = [&](int i) { return tile.total[i] == 0; };
     tile.q.read(plan_, head_, Q, tile, [&](int) { return call_.scale; }, empty);
     tile.d_out.read(plan_, head_, Out, tile, [&](int i) { return inverse[i]; }, empty);
     clear(tile.dq, whole_vectors(call_.d));
@@ -74,6 +77,7 @@ class Backward {
           k_.read(head_, j), v_.read(head_, j);
           clear(dk_, tile_keys(j)), clear(dv_, tile_keys(j));
           read_.fill(false);
+          k_.prefetch(ahead_, 0, head_, j + 1), v_.prefetch(ahead_, 1, head_, j + 1);
         }
         differentiate(block_[i], keys);
       }
@@ -82,16 +86,16 @@ class Backward {
   }
 
   void differentiate(Tile& tile, Keys keys) {
-    if (!scores_.compute(head_, tile, tile.q, k_[keys], keys)) return;
+    if (!scores_.compute(head_, tile, tile.q, k_[keys], keys, ahead_)) return;
     const Index count = keys.count(), at = keys.begin % kTileKeys, d = call_.d, dv = call_.dv;
     const bool* unread = scores_.unread();
     for (Index n = 0; n < count; ++n) read_[at + n] |= !unread || !unread[n];
-    multiply({d_scores_, plain(v_[keys]), tile.d_out.columns, count, tile.lanes, dv});
+    multiply(ahead_, {d_scores_, plain(v_[keys]), tile.d_out.columns, count, tile.lanes, dv});
     through_softmax(tile, count);
-    multiply({dv_.from(at), plain(scores_), tile.d_out.rows, count, dv, tile.rows, true});
-    multiply({dk_.from(at), plain(d_scores_), tile.q.rows, count, d, tile.rows, true});
+    multiply(ahead_, {dv_.from(at), plain(scores_), tile.d_out.rows, count, dv, tile.rows, true});
+    multiply(ahead_, {dk_.from(at), plain(d_scores_), tile.q.rows, count, d, tile.rows, true});
     const Matrix k = k_.without(keys, unread);
-    multiply({tile.dq, transposed(k), d_scores_, d, tile.lanes, count, true});
+    multiply(ahead_, {tile.dq, transposed(k), d_scores_, d, tile.lanes, count, true});
   }
 
   // Turns scores into weights, and the weights' gradient into the scores'.
@@ -127,11 +131,12 @@ class Backward {
 
   void finish(Tile& tile, bool add) {
     const Matrix dq = tile.q.rows;  // which has served its purpose
+    const auto to = plan_.rows_of<float>(head_, DQ, tile);
     transpose(dq, tile.dq, call_.d, tile.lanes);
     for (int i = 0; i < tile.rows; ++i) {
       // An empty row's zeros may have met a NaN key that its neighbours read.
-      if (*plan_.row<float>(head_, Total, tile, i) == 0) clear(dq.from(i), 1);
-      write_row(plan_.row<float>(head_, DQ, tile, i), dq[i], call_.d, call_.scale, add);
+      if (tile.total[i] == 0) clear(dq.from(i), 1);
+      write_row(to[i], dq[i], call_.d, call_.scale, add);
     }
   }
 
@@ -139,6 +144,7 @@ class Backward {
   const Call& call_;
   const Index parts_;
   Head head_;
+  Prefetcher ahead_;
   Scores scores_;
   KeyRows k_, v_;
   Scratch d_scores_, dk_, dv_;

@@ -25,7 +25,10 @@ class Forward {
       for (Index i = 0; i < count; ++i) {
         const Keys keys = plan_.readable(head_, spans, block_[i], j);
         if (!keys.count()) continue;
-        if (!std::exchange(read, true)) k_.read(head_, j), v_.read(head_, j);
+        if (!std::exchange(read, true)) {
+          k_.read(head_, j), v_.read(head_, j);
+          k_.prefetch(ahead_, 0, head_, j + parts_), v_.prefetch(ahead_, 1, head_, j + parts_);
+        }
         attend(block_[i], keys);
       }
     }
@@ -52,15 +55,15 @@ class Forward {
   }
 
   void attend(Tile& tile, Keys keys) {
-    if (!scores_.compute(head_, tile, tile.q, k_[keys], keys)) return;
+    if (!scores_.compute(head_, tile, tile.q, k_[keys], keys, ahead_)) return;
     float keep[kTileRows];
     exponentiate(tile, keys.count(), keep);
     const Matrix v = v_.without(keys, scores_.unread());
     if (plan_.narrow) {
       for (int i = 0; i < tile.rows; ++i) write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
-      multiply({tile.out, transposed(scores_), v, tile.rows, call_.dv, keys.count(), true});
+      multiply(ahead_, {tile.out, transposed(scores_), v, tile.rows, call_.dv, keys.count(), true});
     } else {
-      multiply({tile.out, transposed(v), scores_, call_.dv, tile.lanes, keys.count(), true, keep});
+      multiply(ahead_, {tile.out, transposed(v), scores_, call_.dv, tile.lanes, keys.count(), true, keep});
     }
   }
 
@@ -97,14 +100,15 @@ class Forward {
   void finish(const Tile& tile, Index part) {
     if (!plan_.narrow) transpose(finished_, tile.out, call_.dv, tile.lanes);
     const Matrix sums = plan_.narrow ? Matrix(tile.out) : finished_;
-    const Index skip = part * call_[Total].bytes / sizeof(float);
-    for (int i = 0; i < tile.rows; ++i) {
-      const float total = tile.total[i];
-      float* out = plan_.row<float>(head_, Out, tile, i) + skip * call_.dv;
-      if (total == 0) std::fill_n(out, call_.dv, 0.f);
-      else write_row(out, sums[i], call_.dv, 1 / total, false);
-      plan_.row<float>(head_, Peak, tile, i)[skip] = total == 0 ? 0 : tile.peak[i];
-      plan_.row<float>(head_, Total, tile, i)[skip] = total;
+    const auto outs = plan_.rows_of<float>(head_, Out, tile);
+    const auto peaks = plan_.rows_of<float>(head_, Peak, tile);
+    const auto totals = plan_.rows_of<float>(head_, Total, tile);
+    const Index skip = part * call_[Total].bytes / sizeof(float), dv = call_.dv;
+    for (int i = 0, count = tile.rows; i < count; ++i) {
+      const float total = totals[i][skip] = tile.total[i];
+      peaks[i][skip] = total == 0 ? 0 : tile.peak[i];
+      if (total == 0) std::fill_n(outs[i] + skip * dv, dv, 0.f);
+      else write_row(outs[i] + skip * dv, sums[i], dv, 1 / total, false);
     }
   }
 
@@ -112,6 +116,7 @@ class Forward {
   const Call& call_;
   const Index parts_;
   Head head_;
+  Prefetcher ahead_;
   Scores scores_;
   KeyRows k_, v_;
   Scratch finished_;

@@ -67,6 +67,29 @@ inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
   }
 }
 
+// Into the second-level cache. The address need not be valid.
+JATTN_INLINE void prefetch(const char* from, Index offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0, 2);
+}
+
+// Memory that will be needed soon. Products fetch it a little at a time while they compute.
+class Prefetcher {
+ public:
+  void want(int stream, const char* from, Index bytes) { streams_[stream] = {from, from + bytes}; }
+
+  JATTN_INLINE void step(Index lines) {
+    for (auto& [next, end] : streams_) {
+      if (next == end) continue;
+      const Index bytes = std::min(64 * lines, end - next);
+      for (Index at = 0; at < bytes; at += 64) prefetch(next, at);
+      next += bytes;
+    }
+  }
+
+ private:
+  std::pair<const char*, const char*> streams_[2];
+};
+
 // The left factor of a product. It is read one number at a time, so any layout will do.
 struct Left {
   const float* data;
@@ -87,7 +110,7 @@ struct Product {
 };
 
 // The sums of one block stay in registers.
-constexpr int kBlockRows = 6, kBlockVectors = kRegisters / 8;
+constexpr int kBlockVectors = kRegisters / 8;
 
 template <int kRows, int kVectors>
 JATTN_INLINE void multiply_block(const Product& p, Index row, Index column) {
@@ -120,38 +143,49 @@ JATTN_INLINE void multiply_block(const Product& p, Index row, Index column) {
 }
 
 template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_panel(const Product& product, Index row, Index column) {
+__attribute__((noinline)) void multiply_panel(const Product& product, Prefetcher& ahead, Index row, Index column) {
   const Product p = product;  // a copy, which no store can alias
-  for (; row + kRows <= p.rows; row += kRows) multiply_block<kRows, kVectors>(p, row, column);
+  for (; row + kRows <= p.rows; row += kRows) {
+    ahead.step(4);
+    multiply_block<kRows, kVectors>(p, row, column);
+  }
   if constexpr (kRows > 1) {
-    if (row < p.rows) multiply_panel<kRows - 1, kVectors>(product, row, column);
+    if (row < p.rows) multiply_panel<kRows - 1, kVectors>(product, ahead, row, column);
   }
 }
 
 template <int kVectors = kBlockVectors>
-void multiply(const Product& p, Index column = 0) {
+void multiply(Prefetcher& ahead, const Product& p, Index column = 0) {
   for (; column + (kVectors - 1) * kLanes < p.columns; column += kVectors * kLanes) {
-    multiply_panel<kBlockRows, kVectors>(p, 0, column);
+    multiply_panel<kVectors == 1 ? 8 : 6, kVectors>(p, ahead, 0, column);
   }
-  if constexpr (kVectors > 1) multiply<kVectors - 1>(p, column);
+  if constexpr (kVectors > 1) multiply<kVectors - 1>(ahead, p, column);
 }
 
-// c[rows, columns] = a[rows, depth] b[columns, depth]^T, for a few columns: here the vectors run
-// along the depth, to which both factors are padded with zeros.
-inline void multiply_narrow(Matrix c, Matrix a, Matrix b, Index rows, Index columns, Index depth) {
-  for (Index row = 0; row < rows; row += kLanes) {
-    const Index count = std::min<Index>(kLanes, rows - row);
-    for (Index i = 0; i < count; ++i) store(c[row + i], Vec{});
-    for (Index j = 0; j < columns; ++j) {
-      Vec sums[kLanes] = {};
-      for (Index at = 0; at < depth; at += kLanes) {
-        const Vec right = load(b[j] + at);
-        JATTN_UNROLL for (int i = 0; i < kLanes; ++i) {
-          if (i < count) sums[i] += load(a[row + i] + at) * right;
-        }
+// c[rows, columns] = a[rows, depth] b[columns, depth]^T, for at most kLanes / 2 columns: here the
+// vectors run along the depth. Zeros pad both factors' depth, and b's rows, to a whole vector.
+template <int kColumns = 1>
+void multiply_narrow(Prefetcher& ahead, Matrix c, Matrix a, Matrix b, Index rows, Index columns,
+                     Index depth) {
+  if constexpr (kColumns < kLanes / 2) {
+    if (columns > kColumns) return multiply_narrow<2 * kColumns>(ahead, c, a, b, rows, columns, depth);
+  }
+  constexpr int kRows = kLanes / kColumns;
+  for (Index row = 0; row < rows; row += kRows) {
+    ahead.step(ceil_div(kRows * depth, 16));
+    const float* left[kRows];
+    JATTN_UNROLL for (int i = 0; i < kRows; ++i) left[i] = a[std::min(row + i, rows - 1)];
+    Vec sums[kLanes] = {};
+    Index at = 0;
+    do {
+      JATTN_UNROLL for (int n = 0; n < kLanes; ++n) {
+        sums[n] += load(left[n / kColumns] + at) * load(b[n % kColumns] + at);
       }
-      const Vec dots = sum_each(sums);
-      for (Index i = 0; i < count; ++i) c[row + i][j] = dots[i];
+    } while ((at += kLanes) < depth);
+    float dots[kLanes];
+    store(dots, sum_each(sums));
+    JATTN_UNROLL for (int i = 0; i < kRows; ++i) {
+      std::memcpy(c[row + i], dots + i * kColumns, kColumns * sizeof(float));
     }
   }
 }

@@ -9,14 +9,34 @@ struct Span {
   bool holds(Span other) const { return low <= other.low && other.high <= high; }
 };
 
-// Up to kTileRows queries that read the same keys. Lanes past the last repeat it.
+// Up to kTileRows queries that read the same keys.
 struct QueryTile {
   Index index;
   int rows, lanes;
   int32_t position[kTileRows], member[kTileRows];
   int32_t first[kTileRows], last[kTileRows], segment[kTileRows];
+  float cap[kTileRows];
   Span some_read, all_read;  // key positions
   Span segments;
+};
+
+// Where an operand keeps the row of each query of a tile.
+template <class T>
+struct TileRows {
+  char* start;
+  Index group, row;
+  const QueryTile& tile;
+
+  T* operator[](int i) const {
+    return reinterpret_cast<T*>(start + tile.member[i] * group + tile.position[i] * row);
+  }
+
+  // One value a lane. Spare lanes repeat the last query, so they read no key that it does not.
+  void gather(T* to) const {
+    const int rows = tile.rows;
+    for (int i = 0; i < rows; ++i) to[i] = *(*this)[i];
+    std::fill(to + rows, to + tile.lanes, to[rows - 1]);
+  }
 };
 
 // The keys [begin, end) of one tile that queries may read; `partial` if a mask must say which.
@@ -63,32 +83,32 @@ class Plan {
   }
 
   template <class T = char>
-  T* row(const Head& head, Name name, const QueryTile& tile, int lane) const {
-    const Operand& x = call[name];
-    return reinterpret_cast<T*>(head.get(name) + tile.member[lane] * x.group +
-                                tile.position[lane] * x.row);
+  TileRows<T> rows_of(const Head& head, Name name, const QueryTile& tile) const {
+    return {head.get(name), call[name].group, call[name].row, tile};
   }
 
   void describe(QueryTile& tile, const Head& head, Index index) const {
-    tile.index = index;
-    tile.rows = std::min<Index>(kTileRows, rows - index * kTileRows);
-    tile.lanes = whole_vectors(tile.rows);
+    const int count = tile.rows = std::min<Index>(kTileRows, rows - index * kTileRows);
+    tile.index = index, tile.lanes = whole_vectors(count);
     Index position = index * kTileRows / fold, member = index * kTileRows % fold;
-    for (int i = 0; i < tile.lanes; ++i) {
+    for (int i = 0; i < count; ++i) {
       tile.position[i] = position, tile.member[i] = member;
-      if (i + 1 < tile.rows && ++member == fold) member = 0, ++position;
+      if (++member == fold) member = 0, ++position;
     }
     Span some, all{INT32_MIN, INT32_MAX}, segments;
-    for (int i = 0; call.has(First) && i < tile.lanes; ++i) {
-      const int32_t first = tile.first[i] = *row<int32_t>(head, First, tile, i);
-      const int32_t last = tile.last[i] = *row<int32_t>(head, Last, tile, i);
-      if (first <= last) some.include(first, last);
-      all = {std::max(all.low, first), std::min(all.high, last)};
+    if (call.has(First)) {
+      rows_of<int32_t>(head, First, tile).gather(tile.first);
+      rows_of<int32_t>(head, Last, tile).gather(tile.last);
+      for (int i = 0; i < count; ++i) {
+        if (tile.first[i] <= tile.last[i]) some.include(tile.first[i], tile.last[i]);
+        all = {std::max(all.low, tile.first[i]), std::min(all.high, tile.last[i])};
+      }
     }
-    for (int i = 0; call.has(QSegment) && i < tile.lanes; ++i) {
-      tile.segment[i] = *row<int32_t>(head, QSegment, tile, i);
-      segments.include(tile.segment[i], tile.segment[i]);
+    if (call.has(QSegment)) {
+      rows_of<int32_t>(head, QSegment, tile).gather(tile.segment);
+      for (int i = 0; i < count; ++i) segments.include(tile.segment[i], tile.segment[i]);
     }
+    if (call.has(Cap)) rows_of<float>(head, Cap, tile).gather(tile.cap);
     tile.some_read = some, tile.all_read = all, tile.segments = segments;
   }
 
@@ -186,7 +206,7 @@ class Plan {
     const int distinct_rows = x.row || x.group ? tile.rows : 1;
     uint8_t some = 0, all = 1;
     for (int i = 0; i < distinct_rows; ++i) {
-      const char* values = row(head, name, tile, i) + keys.begin * x.column;
+      const char* values = rows_of(head, name, tile)[i] + keys.begin * x.column;
       if (name == Bias) {
         const float* bias = reinterpret_cast<const float*>(values);
         for (Index n = 0; n < count; ++n) some |= bias[n] != kMasked;

@@ -21,6 +21,12 @@ class KeyRows {
     for (Index j = 0; j < count; ++j) read_row(copy_[j], from + j * x.row, x.type, width_);
   }
 
+  void prefetch(Prefetcher& ahead, int stream, const Head& head, Index key_tile) const {
+    const Index begin = key_tile * kTileKeys, row = plan_.call[name_].row;
+    const Index count = std::min<Index>(kTileKeys, plan_.call.k_len - begin);
+    if (count > 0) ahead.want(stream, head.get(name_) + begin * row, count * row);
+  }
+
   Matrix operator[](Keys keys) const { return rows_.from(keys.begin - begin_); }
 
   // With zeros for the `unread` keys, since a weight of 0 would not cancel a NaN there.
@@ -53,10 +59,14 @@ struct QueryRows {
   template <class Factor, class Skip>
   void read(const Plan& plan, const Head& head, Name name, const QueryTile& tile, Factor factor,
             Skip skip) {
-    for (int i = 0; i < tile.lanes; ++i) {
-      if (i >= tile.rows || skip(i)) clear(rows.from(i), 1);
-      else read_row(rows[i], plan.row(head, name, tile, i), plan.call[name].type, width, factor(i));
+    const auto from = plan.rows_of(head, name, tile);
+    const Type type = plan.call[name].type;
+    const Matrix to = rows;
+    for (Index i = 0, count = tile.rows, n = width; i < count; ++i) {
+      if (skip(i)) clear(to.from(i), 1);
+      else read_row(to[i], from[i], type, n, factor(i));
     }
+    clear(to.from(tile.rows), tile.lanes - tile.rows);
     transpose(columns, rows, tile.lanes, width);
   }
 
@@ -70,16 +80,18 @@ class Scores : public Scratch {
       : Scratch(kTileKeys, lanes(plan)),
         slope(plan.call.has(Cap) ? kTileKeys : 0, lanes(plan)),
         plan_(plan), call_(plan.call), arrays_(call_.has(Allowed) || call_.has(Bias)),
-        bias_rows_(arrays_ ? lanes(plan) : 0, kTileKeys), bias_(arrays_ ? kTileKeys : 0, lanes(plan)) {}
+        bias_rows_(arrays_ ? lanes(plan) : 0, kTileKeys), bias_(arrays_ ? kTileKeys : 0, lanes(plan)) {
+    if (plan.narrow) clear(*this, kTileKeys);  // the spare lanes, which no product writes
+  }
 
   static Index lanes(const Plan& plan) { return std::min<Index>(kTileRows, whole_vectors(plan.rows)); }
 
   // Fills this matrix, with kMasked where a key may not be read. False if none may.
   __attribute__((noinline)) bool compute(const Head& head, const QueryTile& tile, const QueryRows& q,
-                                         Matrix k, Keys keys) {
-    if (plan_.narrow) multiply_narrow(*this, k, q.rows, keys.count(), tile.rows, call_.d);
-    else multiply({*this, plain(k), q.columns, keys.count(), tile.lanes, call_.d});
-    if (call_.has(Cap)) cap(head, tile, keys.count());
+                                         Matrix k, Keys keys, Prefetcher& ahead) {
+    if (plan_.narrow) multiply_narrow(ahead, *this, k, q.rows, keys.count(), tile.rows, call_.d);
+    else multiply(ahead, {*this, plain(k), q.columns, keys.count(), tile.lanes, call_.d});
+    if (call_.has(Cap)) cap(tile, keys.count());
     unread_count_ = 0;
     if (!keys.partial) return true;
     if (arrays_) gather_bias(head, tile, keys);
@@ -93,12 +105,10 @@ class Scores : public Scratch {
   Scratch slope;  // the soft cap's derivative
 
  private:
-  void cap(const Head& head, const QueryTile& tile, Index count) {
+  void cap(const QueryTile& tile, Index count) {
     const Matrix scores = *this, slopes = slope;
     for (int i = 0; i < tile.lanes; i += kLanes) {
-      Vec limit{};
-      for (int n = 0; n < kLanes; ++n) limit[n] = *plan_.row<float>(head, Cap, tile, i + n);
-      const Vec inverse = 1 / limit;
+      const Vec limit = load(tile.cap + i), inverse = 1 / limit;
       for (Index j = 0; j < count; ++j) {
         const Vec t = tanh(load(scores[j] + i) * inverse);
         store(scores[j] + i, limit * t);
@@ -110,20 +120,26 @@ class Scores : public Scratch {
   // Joins `bias` and `allowed` into one bias, laid out like the scores.
   void gather_bias(const Head& head, const QueryTile& tile, Keys keys) {
     const Operand &bias = call_[Bias], &allowed = call_[Allowed];
+    const auto biases = plan_.rows_of(head, Bias, tile), alloweds = plan_.rows_of(head, Allowed, tile);
     const Index count = keys.count(), padded = whole_vectors(count);
-    for (int i = 0; i < tile.lanes; ++i) {
+    for (int i = 0; i < tile.rows; ++i) {
       float* __restrict to = bias_rows_[i];
-      const char* from = bias.data ? plan_.row(head, Bias, tile, i) : nullptr;
-      if (bias.column) read_row<Type::Float32>(to, from + keys.begin * bias.column, count, 1);
-      else std::fill_n(to, padded, from ? *reinterpret_cast<const float*>(from) : 0);
-      if (!allowed.data) continue;
-      const char* may = plan_.row(head, Allowed, tile, i) + keys.begin * allowed.column;
+      if (bias.column) {
+        const char* from = biases[i] + keys.begin * sizeof(float);
+        read_row<Type::Float32>(to, from, count, 1);
+        // The processor cannot follow this many rows at once.
+        for (int at = 0; at < 4 * kTileKeys; at += 64) prefetch(from + 4 * count, at);
+      } else {
+        std::fill_n(to, padded, bias.data ? load<float>(biases[i]) : 0);
+      }
       if (allowed.column) {
+        const char* may = alloweds[i] + keys.begin;
         for (Index j = 0; j < count; ++j) to[j] = may[j] ? to[j] : kMasked;
-      } else if (!*may) {
+      } else if (allowed.data && !*alloweds[i]) {
         std::fill_n(to, padded, kMasked);
       }
     }
+    for (int i = tile.rows; i < tile.lanes; ++i) std::fill_n(bias_rows_[i], padded, kMasked);
     transpose(bias_, bias_rows_, tile.lanes, count);
   }
 
