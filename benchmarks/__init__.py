@@ -1,0 +1,1 @@
+"""jattn beside its peers: `python -m benchmarks --help`."""

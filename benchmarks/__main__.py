@@ -1,0 +1,106 @@
+"""Times jattn and its peers in turn, after checking that their results agree."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks.peers import PEERS
+from benchmarks.suites import CPU_SUITES, SUITES, Bench
+from benchmarks.timing import Result
+from jattn.backends.native import kernel
+
+ROW = "{:<42}{:<18}{:<16}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {name:<13}{f.__doc__}" for name, f in SUITES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", help="default: accelerator if JAX has one, else all the others")
+    add("--json", type=Path, metavar="FILE", help="write the results here too")
+    add("--rounds", type=int, default=9, help="turns for each contender (default: %(default)s)")
+    add("--small", action="store_true", help="tiny sizes, to check that everything runs")
+    add("--without", action="append", default=[], choices=[*PEERS, "transformers"], help="a peer")
+    args = parser.parse_args(argv)
+    if unknown := [name for name in args.suites if name not in SUITES]:
+        parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
+    if args.rounds < 1:
+        parser.error(f"--rounds must be 1 or more, got {args.rounds}")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json must name a file in a folder that exists, got {str(args.json)!r}")
+    return args
+
+
+def machine() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    installed = {each.name: each.version for each in importlib.metadata.distributions()}
+    return {
+        "device": jax.devices()[0].device_kind,
+        "processor": model[1] if model else platform.machine(),
+        "cores": os.cpu_count(),
+        "kernel": kernel.missing() or os.environ.get("JATTN_ISA") or kernel.instruction_sets()[0],
+        **{name: installed.get(name) for name in ("jax", "flax", "torch", "tokamax")},
+    }
+
+
+def print_race(results: list[Result], rate_unit: float) -> None:
+    def number(value: float | None, spec: str) -> str:
+        return "" if value is None else format(value, spec)
+
+    for i, x in enumerate(results):
+        row = ROW.format(
+            *(("", "") if i else (x.case, x.mode)),
+            x.name,
+            number(x.ms, ".3f"),
+            number(x.ratio, ".2f"),
+            number(x.gflops and x.gflops / rate_unit, ".1f"),
+            number(x.compile_s, ".2f"),
+            number(x.temporaries_mib, ".1f"),
+            (f"{x.tokens_per_s:.1f} tokens/s" if x.tokens_per_s else "")
+            + (f"{x.process_mib:.0f} MiB in the process" if x.process_mib else ""),
+        )
+        print(row.rstrip(), flush=True)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    on_cpu = jax.default_backend() == "cpu"
+    default = [each.__name__ for each in CPU_SUITES] if on_cpu else ["accelerator"]
+    bench = Bench(args.rounds, args.small, args.without)
+    report = {"machine": machine(), "skipped": bench.skipped, "suites": {}}
+    print(", ".join(f"{key} {value}" for key, value in report["machine"].items() if value))
+    rate, rate_unit = ("GFLOP/s", 1) if on_cpu else ("TFLOP/s", 1e3)
+    for name in args.suites or default:
+        print(f"\n{name}: {SUITES[name].__doc__}")
+        print(ROW.format("", "", "", "ms", "ratio", rate, "compile s", "temp MiB", "").rstrip())
+        results = []
+        for race in SUITES[name](bench):
+            print_race(race, rate_unit)
+            results += race
+        ratios = [x.ratio for x in results if x.name == "PyTorch" and x.ratio]
+        if len(ratios) > 1:
+            mean = statistics.geometric_mean(ratios)
+            print(
+                f"PyTorch's time over jattn's: geometric mean {mean:.2f}, least {min(ratios):.2f}"
+            )
+        report["suites"][name] = [asdict(x) for x in results]
+        if args.json:  # after every suite, so an interrupted run keeps what it has
+            args.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
