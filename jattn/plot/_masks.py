@@ -76,9 +76,8 @@ def mask(
     _panels.show(panel, kinds, allowed.shape, cmap=colors, vmin=0, vmax=2)
     tiles = skipped[:: sides[0], :: sides[1]]
     if max(tiles.shape) <= _MOST_TILE_LINES:
-        line = {"color": "0.35", "linewidth": 0.5}
-        panel.hlines(np.arange(0, q_len, sides[0]) - 0.5, -0.5, k_len - 0.5, **line)
-        panel.vlines(np.arange(0, k_len, sides[1]) - 0.5, -0.5, q_len - 0.5, **line)
+        panel.hlines(np.arange(0, q_len, sides[0]) - 0.5, -0.5, k_len - 0.5, colors="0.35", lw=0.5)
+        panel.vlines(np.arange(0, k_len, sides[1]) - 0.5, -0.5, q_len - 0.5, colors="0.35", lw=0.5)
     summary = f"{tiles.sum()} of {tiles.size} tiles skipped, each {sides[0]} by {sides[1]}"
     panel.set_title(summary, fontsize=10)
     _panels.legend(figure, dict(reversed(_COLORS.items())))

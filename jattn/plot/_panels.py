@@ -41,7 +41,7 @@ def grid(
         max(least_inches, 0.14 * min(len(labels or []), _MOST_LABELS))
         for labels in (text.queries, text.keys)
     )
-    below, beside = (
+    below, beside = (  # the longest labels, in inches
         0.08 * max(map(len, labels or ["0000"])) for labels in (text.keys, text.queries)
     )
     size = (columns * (width + 0.2) + beside + 1.3, rows * (height + 0.35) + below + 0.9)
@@ -55,7 +55,7 @@ def grid(
         if index % columns == 0:
             _label(panel.yaxis, "query", text.queries, text.style)
         if index + columns >= count:
-            upright = max(map(len, text.keys or [""])) <= 1
+            upright = below * min(k_len, _MOST_LABELS) < width
             style = text.style | {"rotation": 0 if upright else 90}
             _label(panel.xaxis, "key", text.keys, style)
     return figure, panels

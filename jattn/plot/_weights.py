@@ -42,7 +42,7 @@ def heads(
     """
     allowed: ArrayLike = True
     if isinstance(weights, Trace):
-        weights, allowed = weights.weights, np.asarray(weights.mask)
+        allowed, weights = np.asarray(weights.mask), weights.weights
     array = np.asarray(weights)
     _check_weights(array)
     allowed = np.broadcast_to(allowed & _as_mask(mask, array.shape), array.shape)
@@ -57,7 +57,8 @@ def heads(
             f"weights of shape {array.shape} have {count} heads, and the limit for a picture is "
             f"{_MOST_HEADS}. Pass a slice of [..., heads, q_len, k_len]."
         )
-    columns = count if count <= 4 else max(4, math.ceil(math.sqrt(count)))
+    rows = math.ceil(count / max(4, math.ceil(math.sqrt(count))))
+    columns = math.ceil(count / rows)
     figure, panels = _panels.grid(count, columns, values.shape, text)
     top = _largest(values, allowed)
     if log:
@@ -68,8 +69,7 @@ def heads(
     for head, panel in enumerate(panels):
         image = _panels.draw(panel, values[head], allowed[head], "viridis", norm)
         panel.set_title(f"head {head}", fontsize=10)
-    aspect = 20 * math.ceil(count / columns)
-    figure.colorbar(image, ax=panels, label="weight", aspect=aspect, pad=0.02)
+    figure.colorbar(image, ax=panels, label="weight", aspect=20 * rows, pad=0.02)
     _explain_colors(figure, values, allowed)
     return figure
 
