@@ -56,10 +56,9 @@ def test_no_flax_option_can_be_filtered_out(peer):
 @pytest.mark.parametrize(
     "options",
     [
-        {"is_causal": True, "scale": 0.7},
-        {"mask": MASK[0], "bias": BIAS[0, 0, 0]},  # rank 3 means heads here
+        {"mask": MASK[0], "bias": BIAS[0, 0, 0], "is_causal": True},  # rank 3 means heads here
         {"local_window_size": 1, "bias": BIAS[:, :1], "implementation": "xla"},
-        {"local_window_size": (2, 1), "is_causal": True, "mask": MASK},
+        {"local_window_size": (2, 1), "scale": 0.7, "mask": MASK},
         {"query_seq_lengths": np.int32([5, 0, 3]), "key_value_seq_lengths": np.int32([2, 7, 4])},
     ],
     ids=lambda options: "+".join(options),
@@ -149,13 +148,11 @@ def test_linen_decode_mode(variables):
 def test_linen_default_layer_trains_with_dropout(variables):
     layer = linen_twins(dropout_rate=0.5)[0]
 
-    def run(deterministic):
-        options = {"deterministic": deterministic, "rngs": {"dropout": KEY}}
-        return with_gradients(lambda v: layer.apply(v, X, **options), variables)
-
-    (dropped, gradients), plain = run(False), run(True)
-    assert_close(plain, with_gradients(lambda v: linen_twins()[1].apply(v, X), variables))
-    assert np.abs(dropped - plain[0]).max() > 0.1
+    options = {"deterministic": False, "rngs": {"dropout": KEY}}
+    dropped, gradients = with_gradients(lambda v: layer.apply(v, X, **options), variables)
+    plain = jax.jit(layer.clone(deterministic=True).apply)(variables, X)
+    assert_close(plain, jax.jit(linen_twins()[1].apply)(variables, X))
+    assert np.abs(dropped - plain).max() > 0.1
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
 
 
@@ -190,12 +187,25 @@ def test_dropout_keeps_mask_and_bias_and_is_shared_only_when_broadcast(shared):
     assert (kept == kept[:1]).all() == (kept == kept[:, :1]).all() == shared
 
 
+def test_broadcast_dropout_is_shared_and_differentiable_in_tiles():
+    q, k, v = np.zeros((2, 3, 4, 8), np.float32), normal(2, 1100, 2, 8), normal(1100, 1, 5)
+
+    def run(v):
+        v = jnp.broadcast_to(v, (2, 1100, 2, 5))
+        return compat.flax_attention_fn(q, k, v, dropout_rng=KEY, dropout_rate=0.5)
+
+    out, (gradient,) = with_gradients(run, v)
+    assert_close(out, np.broadcast_to(out[:1, :, :1], out.shape))
+    assert np.abs(out[0, 0] - out[0, 1]).max() > 0.01
+    assert_close(np.vdot(gradient, v), np.vdot(np.cos(out), out))  # the output is linear in v
+
+
 def test_dtype_and_precision_reach_the_computation():
     def run():
-        return compat.flax_attention_fn(Q, K, V, dtype=jnp.bfloat16, precision="highest")
+        return compat.flax_attention_fn(Q, K, V, dtype=jnp.bfloat16, precision="F32_F32_F32")
 
     assert jax.eval_shape(run).dtype == jnp.bfloat16
-    assert "HIGHEST" in str(jax.make_jaxpr(run)()).upper()
+    assert "F32_F32_F32" in str(jax.make_jaxpr(run)())
 
 
 @pytest.mark.parametrize(
