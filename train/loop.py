@@ -27,7 +27,8 @@ class Stopped(Exception):
 def train(task: Task, state: steps.State, start: int, folder: RunFolder) -> steps.State:
     """Take the steps after `start`. The state comes and goes as host arrays."""
     config, held_out = task.config, task.evaluation_set()
-    display.say(f"Token frequencies alone give a held-out loss of {frequency_loss(held_out):.4f}.")
+    if config.task == "text":
+        display.say(f"Byte frequencies alone give a loss of {frequency_loss(held_out):.4f}.")
     state = devices.replicate(state)
 
     with _noting_signals() as signals, display.progress_bar(start, config.steps) as advance:

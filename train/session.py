@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import shlex
 import time
@@ -85,13 +84,13 @@ def _checked_task(config: Config) -> Task:
 
 
 def _starting_point(config: Config, folder: RunFolder, resume: bool) -> tuple[int, steps.State]:
-    initial_state = functools.partial(steps.initial_state, config)
     if resume and checkpoints.saved_steps(folder.checkpoints):
-        step, state = checkpoints.restore_newest(folder.checkpoints, jax.eval_shape(initial_state))
+        shapes = steps.initial_state.eval_shape(config)
+        step, state = checkpoints.restore_newest(folder.checkpoints, shapes)
         if step > config.steps:
             raise TrainError(f"steps = {config.steps}, but the run is at step {step}. Raise it.")
         return step, state
-    return 0, jax.device_get(initial_state())
+    return 0, jax.device_get(steps.initial_state(config))
 
 
 def _check_processes_agree(task: Task, start: int) -> None:

@@ -33,7 +33,10 @@ def _optimizer(config: Config) -> optax.GradientTransformation:
     )
 
 
-@functools.partial(jax.jit, static_argnames="config")
+# This runs once, and optimizing its random numbers would take seconds.
+@functools.partial(
+    jax.jit, static_argnames="config", compiler_options={"xla_backend_optimization_level": 0}
+)
 def initial_state(config: Config) -> State:
     tokens = jnp.zeros(config.context, jnp.int32)
     params = Transformer(config).init(jax.random.key(config.seed), tokens)["params"]

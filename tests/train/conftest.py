@@ -1,0 +1,75 @@
+import json
+import shlex
+import shutil
+from typing import NamedTuple
+
+import pytest
+
+from train import results
+from train.cli import main
+
+# Most tests share these settings, so that they share the compiled functions too.
+TINY = shlex.split(
+    "--set length=3 symbols=7 d_model=8 num_heads=2 num_layers=1 batch_size=5 eval_size=12 "
+    "steps=8 eval_every=1 checkpoint_every=2"
+)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def tiny():
+    return TINY
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Run the command in an empty folder, without the slow pictures."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(results, "draw_pictures", lambda *_: None)
+
+    def run(*arguments):
+        return Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def refusal(command):
+    """Run the command, require that it fails with one line, and return the line."""
+
+    def run(*arguments):
+        outcome = command(*arguments)
+        assert outcome.status == 1
+        assert outcome.err.startswith("error: ") and outcome.err.count("\n") == 1
+        return outcome.err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory):
+    """A finished run. Read only."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(results, "draw_pictures", lambda *_: None)
+        assert main([*TINY, "--workdir", str(folder)]) == 0
+    return folder
+
+
+@pytest.fixture
+def saved(unbroken, tmp_path):
+    """A copy of the finished run, with checkpoints 4, 6 and 8."""
+    return shutil.copytree(unbroken, tmp_path / "my run [é] 100%")
+
+
+@pytest.fixture
+def metrics():
+    def read(folder):
+        return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+    return read

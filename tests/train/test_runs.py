@@ -1,0 +1,227 @@
+import errno
+import os
+import shutil
+import signal
+import sys
+import tomllib
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from train import display, steps
+from train.cli import main
+from train.run_folder import RunFolder
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def after_step(monkeypatch, number, change):
+    """Apply `change(state, loss)` to the result of one training step."""
+    real, calls = steps.train_step, iter(range(1, 100))
+
+    def train_step(*arguments):
+        result = real(*arguments)
+        return change(*result) if next(calls) == number else result
+
+    monkeypatch.setattr(steps, "train_step", train_step)
+
+
+def test_a_run_leaves_its_config_metrics_and_checkpoints(unbroken, metrics):
+    config = tomllib.loads((unbroken / "config.toml").read_text())
+    assert (config["d_model"], config["seed"], config["run"]["format_version"]) == (8, 0, 1)
+    rows = metrics(unbroken)
+    assert [row["step"] for row in rows] == list(range(1, 9))
+    assert set(rows[0]) == {"step", "loss", "eval_loss", "eval_accuracy"}
+    assert rows[-1]["eval_loss"] < rows[0]["eval_loss"]
+    assert names(unbroken / "checkpoints") == ["4", "6", "8"]
+
+
+def test_the_same_command_twice_makes_two_runs(command, tiny, unbroken, metrics, tmp_path):
+    first, second = command(*tiny), command("--config", unbroken / "config.toml")
+    assert (first.status, second.status, first.err) == (0, 0, "")
+    assert "1 x cpu" in first.out and "step 8/8" in first.out
+    assert first.out.count("predicted") == 3
+    assert "\x1b" not in first.out and "\r" not in first.out
+    assert metrics(tmp_path / "runs/reverse-1") == metrics(tmp_path / "runs/reverse-2")
+    assert "reverse-2" in command("--resume").out
+
+
+def test_nothing_is_overwritten(refusal, tiny, saved, tmp_path):
+    before = contents(tmp_path)
+    assert "already holds a run" in refusal(*tiny, "--workdir", saved)
+    assert "not empty" in refusal(*tiny, "--workdir", tmp_path)
+    assert "not a local folder" in refusal(*tiny, "--workdir", saved / "config.toml")
+    with RunFolder(saved).locked():
+        assert "Another command" in refusal("--resume", "--workdir", saved)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(command, tiny, unbroken, metrics, monkeypatch, tmp_path, number):
+    handler = signal.getsignal(number)
+    after_step(monkeypatch, 3, lambda *result: signal.raise_signal(number) or result)
+    stopped = command(*tiny, "--workdir", "my run")
+    assert stopped.status == 128 + number
+    assert "--resume --workdir 'my run'" in stopped.out
+    assert signal.getsignal(number) == handler
+    assert "Resuming from step 3" in command("--resume", "--workdir", "my run").out
+    assert metrics(tmp_path / "my run") == metrics(unbroken)
+
+
+@pytest.mark.parametrize("kept", [["4"], []])
+def test_resuming_clears_what_a_kill_left(command, saved, unbroken, metrics, kept):
+    (saved / "checkpoints/6").rename(saved / "checkpoints/6.orbax-checkpoint-tmp")
+    for name in {"4", "8"} - set(kept):
+        shutil.rmtree(saved / "checkpoints" / name)
+    os.truncate(saved / "metrics.jsonl", (saved / "metrics.jsonl").stat().st_size - 9)
+    assert command("--resume", "--workdir", saved).status == 0
+    assert metrics(saved) == metrics(unbroken)
+    assert names(saved / "checkpoints") == ["4", "6", "8"]
+
+
+def cut_files(checkpoint):
+    for path, data in contents(checkpoint).items():
+        path.write_bytes(data[: len(data) // 2])
+
+
+def lose_an_array(checkpoint):
+    (checkpoint / "state.params.logits.kernel/0.0").unlink()
+
+
+def flip_a_bit(checkpoint):
+    path = checkpoint / "state.params.logits.kernel/0.0"
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("damage", [cut_files, lose_an_array, flip_a_bit])
+def test_a_damaged_checkpoint_is_set_aside(command, saved, unbroken, metrics, damage):
+    damage(saved / "checkpoints/8")
+    resumed = command("--resume", "--workdir", saved)
+    assert "8 is damaged" in resumed.out and "Resuming from step 6" in resumed.out
+    assert metrics(saved) == metrics(unbroken)
+    assert names(saved / "checkpoints") == ["4", "6", "8", "8.damaged"]
+
+
+def test_with_no_sound_checkpoint_nothing_is_touched(refusal, saved):
+    config = saved / "config.toml"
+    config.write_text(config.read_text().replace("d_model = 8", "d_model = 16"))
+    before = contents(saved)
+    assert "Undo any edit" in refusal("--resume", "--workdir", saved)
+    assert contents(saved) == before
+
+
+def test_a_failed_save_loses_no_checkpoint(command, refusal, saved, unbroken, metrics):
+    resource = pytest.importorskip("resource")
+    shutil.rmtree(saved / "checkpoints/8")
+    before, limits = contents(saved / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))  # fails as a full disk does
+    try:
+        line = refusal("--resume", "--workdir", saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Could not save step 8" in line and os.strerror(errno.EFBIG) in line
+    assert contents(saved / "checkpoints") == before
+    assert command("--resume", "--workdir", saved).status == 0
+    assert metrics(saved) == metrics(unbroken)
+
+
+def test_a_full_disk_leaves_the_config_and_metrics_whole(refusal, saved, monkeypatch):
+    def fsync(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = contents(saved)
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert "No space left" in refusal("--resume", "--workdir", saved)
+    assert before.items() <= contents(saved).items()
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda state, loss: (state, loss * np.inf),
+        lambda state, loss: (
+            state._replace(params=jax.tree.map(lambda array: array * np.nan, state.params)),
+            loss,
+        ),
+    ],
+    ids=["loss", "weights"],
+)
+def test_a_non_finite_value_stops_the_run(refusal, tiny, metrics, monkeypatch, tmp_path, spoil):
+    after_step(monkeypatch, 4, spoil)
+    line = refusal(*tiny, "--workdir", "run")
+    assert "at step 4" in line and "step 2 is kept" in line
+    assert names(tmp_path / "run/checkpoints") == ["2"]
+    assert len(metrics(tmp_path / "run")) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--set d_model=16 seed=2", "d_model from 8 to 16, seed from 0 to 2"),
+        ("--config sort", "task from 'reverse' to 'sort'"),
+        ("--set steps=5", "the run is at step 8"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_named(refusal, saved, arguments, cause):
+    before = contents(saved)
+    assert cause in refusal("--resume", "--workdir", saved, *arguments.split())
+    assert contents(saved) == before
+
+
+def test_a_later_format_is_refused(refusal, saved):
+    (saved / "config.toml").write_text("new_key = 1\n[run]\nformat_version = 2")
+    assert "format_version 2" in refusal("--resume", "--workdir", saved)
+
+
+def test_a_run_saved_in_format_1_opens_and_goes_on(command, metrics, tmp_path):
+    """Never make this fixture again: it stands for the runs that users have."""
+    folder = tmp_path / "run"
+    shutil.unpack_archive(Path(__file__).with_name("format-1-run.zip"), folder)
+    before = metrics(folder)
+    resumed = command("--resume", "--workdir", folder, "--set", "steps=201")
+    assert "steps from 200 to 201" in resumed.out and "Resuming from step 200" in resumed.out
+    *old, new = metrics(folder)
+    assert old == before and new["step"] == 201
+    # The weights still mean what they meant: one step at the final rate hardly moves the loss.
+    assert new["eval_loss"] == pytest.approx(old[-1]["eval_loss"], rel=0.02)
+    assert new["eval_loss"] < old[0]["eval_loss"] / 2
+
+
+def test_a_text_run_draws_pictures_and_knows_its_text(tiny, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("matplotlib")
+    text, folder = tmp_path / "book.txt", tmp_path / "run"
+    text.write_text("$x$ [red]\x1b[2J\n" * 30)
+    settings = ["task=text", f"text_file={text}", "length=12", "dtype=bfloat16", "steps=1"]
+    assert main([*tiny, *settings, "--workdir", str(folder)]) == 0
+    out = capsys.readouterr().out
+    assert "\\x1b" in out and "\x1b" not in out
+    for name in ("loss.png", "attention-block-0.png"):
+        assert (folder / name).read_bytes().startswith(b"\x89PNG")
+
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    moved = text.rename(tmp_path / "moved.txt")
+    assert main(["--resume", "--workdir", str(folder), "--set", f"text_file={moved}"]) == 0
+    assert "install matplotlib" in capsys.readouterr().out
+    moved.write_text("another text " * 30)
+    assert main(["--resume", "--workdir", str(folder)]) == 1
+    assert "is not the text" in capsys.readouterr().err
+
+
+def test_a_terminal_gets_a_bar_and_unchanged_text(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    with display.progress_bar(2, 9) as advance:
+        advance(5, 0.25)
+        display.say("[red]a[/red] :smile:")
+    out = capsys.readouterr().out
+    assert "5/9" in out and "loss 0.2500" in out and "[red]a[/red] :smile:" in out
