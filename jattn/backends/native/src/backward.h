@@ -7,8 +7,14 @@
 class Backward {
  public:
   Backward(const Plan& plan, Index block_tiles, Index parts)
-      : plan_(plan), call_(plan.call), parts_(parts), scores_(plan), k_(plan, K, call_.d),
-        v_(plan, V, call_.dv), d_scores_(kTileKeys, Scores::lanes(plan)), dk_(kTileKeys, call_.d),
+      : plan_(plan),
+        call_(plan.call),
+        parts_(parts),
+        scores_(plan),
+        k_(plan, K, call_.d),
+        v_(plan, V, call_.dv),
+        d_scores_(kTileKeys, Scores::lanes(plan)),
+        dk_(kTileKeys, call_.d),
         dv_(kTileKeys, call_.dv) {
     block_.reserve(block_tiles);
     for (Index i = 0; i < block_tiles; ++i) block_.emplace_back(plan);
@@ -40,7 +46,8 @@ class Backward {
  private:
   struct Tile : QueryTile {
     explicit Tile(const Plan& plan)
-        : q(Scores::lanes(plan), plan.call.d), d_out(Scores::lanes(plan), plan.call.dv),
+        : q(Scores::lanes(plan), plan.call.d),
+          d_out(Scores::lanes(plan), plan.call.dv),
           dq(whole_vectors(plan.call.d), Scores::lanes(plan)) {}
     QueryRows q, d_out;
     Scratch dq;  // [d, queries]
@@ -61,8 +68,10 @@ class Backward {
       store(tile.d_total + i, total == 0 ? Vec{} : load(tile.d_total + i) * load(inverse + i));
     }
     const auto empty = [&](int i) { return tile.total[i] == 0; };
-    tile.q.read(plan_, head_, Q, tile, [&](int) { return call_.scale; }, empty);
-    tile.d_out.read(plan_, head_, Out, tile, [&](int i) { return inverse[i]; }, empty);
+    tile.q.read(
+        plan_, head_, Q, tile, [&](int) { return call_.scale; }, empty);
+    tile.d_out.read(
+        plan_, head_, Out, tile, [&](int i) { return inverse[i]; }, empty);
     clear(tile.dq, whole_vectors(call_.d));
   }
 
@@ -157,7 +166,8 @@ class Backward {
 inline void backward(const Call& call) {
   const Plan plan(call);
   const Index members = call.group / plan.fold;
-  const Index parts = plan.parts(call.kv_heads, std::min(members * plan.query_tiles, plan.key_tiles));
+  const Index parts =
+      plan.parts(call.kv_heads, std::min(members * plan.query_tiles, plan.key_tiles));
   const Index block_tiles = plan.block_tiles(call.kv_heads * members, 2 * (call.d + call.dv));
   for (Index round = 0; round < parts; ++round) {
     Tasks::run(call.pool, plan.threads, call.kv_heads * parts, [&](Tasks& tasks) {

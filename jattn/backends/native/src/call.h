@@ -14,8 +14,25 @@ enum class Type { Float32, BFloat16, Float16 };  // of q, k and v
 
 // In the order of kernel.py's _OPERANDS. The backward pass finds out's gradient under Out.
 enum Name {
-  Q, K, V, First, Last, KeyPosition, QSegment, KSegment, Allowed, Bias, Cap,
-  Peak, Total, Out, DTotal, DQ, DK, DV, kNames
+  Q,
+  K,
+  V,
+  First,
+  Last,
+  KeyPosition,
+  QSegment,
+  KSegment,
+  Allowed,
+  Bias,
+  Cap,
+  Peak,
+  Total,
+  Out,
+  DTotal,
+  DQ,
+  DK,
+  DV,
+  kNames
 };
 
 // An array [*batch, kv_heads, group, rows, columns], which may lack the last axes.
@@ -62,7 +79,9 @@ class Head {
   }
 
   template <class T = char>
-  T* get(Name name) const { return reinterpret_cast<T*>(start_[name]); }
+  T* get(Name name) const {
+    return reinterpret_cast<T*>(start_[name]);
+  }
 
  private:
   std::array<char*, kNames> start_;
@@ -73,8 +92,14 @@ struct Kernel {
   void (*forward)(const Call&);
   void (*backward)(const Call&);
 };
-namespace avx512 { extern const Kernel kernel; }
-namespace avx2 { extern const Kernel kernel; }
-namespace baseline { extern const Kernel kernel; }
+namespace avx512 {
+extern const Kernel kernel;
+}
+namespace avx2 {
+extern const Kernel kernel;
+}
+namespace baseline {
+extern const Kernel kernel;
+}
 
 }  // namespace jattn

@@ -5,6 +5,10 @@
 #include "call.h"
 #include "xla/ffi/api/ffi.h"
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 namespace ffi = xla::ffi;
 
 namespace jattn {
@@ -50,8 +54,25 @@ Operand operand(const ffi::AnyBuffer& buffer, size_t leading) {
   }
   const Index group = strides[leading - 1], row = strides[leading], column = strides[leading + 1];
   strides.resize(leading - 1);
-  return {static_cast<char*>(buffer.untyped_data()), type_of(buffer.element_type()), bytes,
-          std::move(strides), group, row, column};
+  return {static_cast<char*>(buffer.untyped_data()),
+          type_of(buffer.element_type()),
+          bytes,
+          std::move(strides),
+          group,
+          row,
+          column};
+}
+
+// A large result is often fresh memory, and faulting it in by small pages can cost as much as
+// computing it. NumPy gives the same advice for its arrays.
+void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(result.untyped_data());
+  const uintptr_t begin = (start + kPage - 1) & -kPage,
+                  end = (start + result.size_bytes()) & -kPage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 // Bit n of `present` says whether operand n is among the arguments and results, which come in the
@@ -59,8 +80,11 @@ Operand operand(const ffi::AnyBuffer& buffer, size_t leading) {
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   int64_t present, float scale, std::string_view instruction_set) try {
   std::vector<ffi::AnyBuffer> buffers;
-  for (size_t i = 0; i < arguments.size(); ++i) buffers.push_back(*arguments.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < arguments.size(); ++i)
+    buffers.push_back(*arguments.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results.size(); ++i) {
+    prefer_huge_pages(buffers.emplace_back(**results.get<ffi::AnyBuffer>(i)));
+  }
   const bool backward = present >> DQ & 1;
   const auto full = buffers[buffers.size() - (backward ? 3 : 1)].dimensions();  // dq or out
   const size_t leading = full.size() - 2;

@@ -5,8 +5,13 @@ class Forward {
   // Each task is one block of query tiles with one of `parts` interleaved shares of the keys.
   // Part p writes its results p whole arrays after the start of Out, Peak and Total.
   Forward(const Plan& plan, Index block_tiles, Index parts)
-      : plan_(plan), call_(plan.call), parts_(parts), scores_(plan), k_(plan, K, call_.d),
-        v_(plan, V, call_.dv), finished_(Scores::lanes(plan), call_.dv) {
+      : plan_(plan),
+        call_(plan.call),
+        parts_(parts),
+        scores_(plan),
+        k_(plan, K, call_.d),
+        v_(plan, V, call_.dv),
+        finished_(Scores::lanes(plan), call_.dv) {
     block_.reserve(block_tiles);
     for (Index i = 0; i < block_tiles; ++i) block_.emplace_back(plan);
   }
@@ -15,7 +20,8 @@ class Forward {
     const Index size = block_.size(), blocks = ceil_div(plan_.query_tiles, size);
     const Index part = task % parts_, head = task / parts_ / blocks;
     const Index begin = (blocks - 1 - task / parts_ % blocks) * size;  // if causal, longest first
-    const Index count = std::min(size, plan_.query_tiles - begin), members = call_.group / plan_.fold;
+    const Index count = std::min(size, plan_.query_tiles - begin),
+                members = call_.group / plan_.fold;
     head_.seek(call_, head / members, head % members);
     const Plan::KeySpans spans = plan_.key_spans(head_);
 
@@ -48,7 +54,8 @@ class Forward {
 
   void start(Tile& tile, Index index) {
     plan_.describe(tile, head_, index);
-    tile.q.read(plan_, head_, Q, tile, [&](int) { return call_.scale; }, [](int) { return false; });
+    tile.q.read(
+        plan_, head_, Q, tile, [&](int) { return call_.scale; }, [](int) { return false; });
     clear(tile.out, plan_.narrow ? tile.rows : whole_vectors(call_.dv));
     std::fill_n(tile.peak, tile.lanes, -FLT_MAX);  // finite, so a masked score minus it is -inf
     std::fill_n(tile.total, tile.lanes, 0.f);
@@ -60,10 +67,12 @@ class Forward {
     exponentiate(tile, keys.count(), keep);
     const Matrix v = v_.without(keys, scores_.unread());
     if (plan_.narrow) {
-      for (int i = 0; i < tile.rows; ++i) write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
+      for (int i = 0; i < tile.rows; ++i)
+        write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
       multiply(ahead_, {tile.out, transposed(scores_), v, tile.rows, call_.dv, keys.count(), true});
     } else {
-      multiply(ahead_, {tile.out, transposed(v), scores_, call_.dv, tile.lanes, keys.count(), true, keep});
+      multiply(ahead_,
+               {tile.out, transposed(v), scores_, call_.dv, tile.lanes, keys.count(), true, keep});
     }
   }
 
@@ -73,20 +82,24 @@ class Forward {
     for (; lane + kVectors * kLanes <= tile.lanes; lane += kVectors * kLanes) {
       const Matrix scores{scores_.data + lane, scores_.pitch};
       Vec peak[kVectors], total[kVectors] = {};
-      JATTN_UNROLL for (int n = 0; n < kVectors; ++n) peak[n] = load(tile.peak + lane + n * kLanes);
+      JATTN_UNROLL
+      for (int n = 0; n < kVectors; ++n) peak[n] = load(tile.peak + lane + n * kLanes);
       for (Index j = 0; j < count; ++j) {
-        JATTN_UNROLL for (int n = 0; n < kVectors; ++n) {
+        JATTN_UNROLL
+        for (int n = 0; n < kVectors; ++n) {
           peak[n] = max(load(scores[j] + n * kLanes), peak[n]);
         }
       }
       for (Index j = 0; j < count; ++j) {
-        JATTN_UNROLL for (int n = 0; n < kVectors; ++n) {
+        JATTN_UNROLL
+        for (int n = 0; n < kVectors; ++n) {
           const Vec weight = exp(load(scores[j] + n * kLanes) - peak[n]);
           store(scores[j] + n * kLanes, weight);
           total[n] += weight;
         }
       }
-      JATTN_UNROLL for (int n = 0; n < kVectors; ++n) {
+      JATTN_UNROLL
+      for (int n = 0; n < kVectors; ++n) {
         const int i = lane + n * kLanes;
         const Vec shrink = exp(load(tile.peak + i) - peak[n]);
         store(keep + i, shrink);
@@ -126,7 +139,8 @@ class Forward {
 // Joins the results over `parts` shares of the keys, always in the same order.
 inline void merge(const Call& whole, const Call& split, Index parts) {
   const auto floats = [](const Operand& x) { return reinterpret_cast<float*>(x.data); };
-  const float *outs = floats(split[Out]), *peaks = floats(split[Peak]), *totals = floats(split[Total]);
+  const float *outs = floats(split[Out]), *peaks = floats(split[Peak]),
+              *totals = floats(split[Total]);
   const Index rows = whole[Total].bytes / sizeof(float), dv = whole.dv;
   for (Index i = 0; i < rows; ++i) {
     float peak = -FLT_MAX, total = 0, *out = floats(whole[Out]) + i * dv;

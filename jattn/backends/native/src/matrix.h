@@ -35,7 +35,8 @@ JATTN_INLINE Vec load_as_float(const char* from, Index first, Index count) {
 template <Type kType>
 JATTN_INLINE void read_row(float* to, const char* from, Index n, float factor) {
   Index i = 0;
-  for (; i + kLanes <= n; i += kLanes) store(to + i, factor * load_as_float<kType>(from, i, kLanes));
+  for (; i + kLanes <= n; i += kLanes)
+    store(to + i, factor * load_as_float<kType>(from, i, kLanes));
   if (i < n) store(to + i, factor * load_as_float<kType>(from, i, n - i));
 }
 
@@ -60,16 +61,19 @@ inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
   for (Index i = 0; i < rows; i += kLanes) {
     for (Index j = 0; j < columns; j += kLanes) {
       Vec x[kLanes];
-      JATTN_UNROLL for (int n = 0; n < kLanes; ++n) x[n] = load(from[i + n] + j);
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) x[n] = load(from[i + n] + j);
       transpose(x);
-      JATTN_UNROLL for (int n = 0; n < kLanes; ++n) store(to[j + n] + i, x[n]);
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) store(to[j + n] + i, x[n]);
     }
   }
 }
 
 // Into the second-level cache. The address need not be valid.
 JATTN_INLINE void prefetch(const char* from, Index offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0,
+                     2);
 }
 
 // Memory that will be needed soon. Products fetch it a little at a time while they compute.
@@ -120,30 +124,38 @@ JATTN_INLINE void multiply_block(const Product& p, Index row, Index column) {
   Index left = p.depth;
   do {
     Vec right[kVectors];
-    JATTN_UNROLL for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
-    JATTN_UNROLL for (int i = 0; i < kRows; ++i) {
+    JATTN_UNROLL
+    for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+    JATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
       const Vec x = splat(a[i * p.a.row]);
-      JATTN_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] += x * right[j];
+      JATTN_UNROLL
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += x * right[j];
     }
     a += p.a.step, b += p.b.pitch;
   } while (--left);
 
   float* c = p.c[row] + column;
   if (p.add) {
-    JATTN_UNROLL for (int j = 0; j < kVectors; ++j) {
+    JATTN_UNROLL
+    for (int j = 0; j < kVectors; ++j) {
       const Vec keep = p.keep ? load(p.keep + column + j * kLanes) : splat(1);
-      JATTN_UNROLL for (int i = 0; i < kRows; ++i) {
+      JATTN_UNROLL
+      for (int i = 0; i < kRows; ++i) {
         sums[i][j] += keep * load(c + i * p.c.pitch + j * kLanes);
       }
     }
   }
-  JATTN_UNROLL for (int i = 0; i < kRows; ++i) {
-    JATTN_UNROLL for (int j = 0; j < kVectors; ++j) store(c + i * p.c.pitch + j * kLanes, sums[i][j]);
+  JATTN_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    JATTN_UNROLL
+    for (int j = 0; j < kVectors; ++j) store(c + i * p.c.pitch + j * kLanes, sums[i][j]);
   }
 }
 
 template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_panel(const Product& product, Prefetcher& ahead, Index row, Index column) {
+__attribute__((noinline)) void multiply_panel(const Product& product, Prefetcher& ahead, Index row,
+                                              Index column) {
   const Product p = product;  // a copy, which no store can alias
   for (; row + kRows <= p.rows; row += kRows) {
     ahead.step(4);
@@ -168,23 +180,27 @@ template <int kColumns = 1>
 void multiply_narrow(Prefetcher& ahead, Matrix c, Matrix a, Matrix b, Index rows, Index columns,
                      Index depth) {
   if constexpr (kColumns < kLanes / 2) {
-    if (columns > kColumns) return multiply_narrow<2 * kColumns>(ahead, c, a, b, rows, columns, depth);
+    if (columns > kColumns)
+      return multiply_narrow<2 * kColumns>(ahead, c, a, b, rows, columns, depth);
   }
   constexpr int kRows = kLanes / kColumns;
   for (Index row = 0; row < rows; row += kRows) {
     ahead.step(ceil_div(kRows * depth, 16));
     const float* left[kRows];
-    JATTN_UNROLL for (int i = 0; i < kRows; ++i) left[i] = a[std::min(row + i, rows - 1)];
+    JATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) left[i] = a[std::min(row + i, rows - 1)];
     Vec sums[kLanes] = {};
     Index at = 0;
     do {
-      JATTN_UNROLL for (int n = 0; n < kLanes; ++n) {
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) {
         sums[n] += load(left[n / kColumns] + at) * load(b[n % kColumns] + at);
       }
     } while ((at += kLanes) < depth);
     float dots[kLanes];
     store(dots, sum_each(sums));
-    JATTN_UNROLL for (int i = 0; i < kRows; ++i) {
+    JATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
       std::memcpy(c[row + i], dots + i * kColumns, kColumns * sizeof(float));
     }
   }

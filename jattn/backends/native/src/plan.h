@@ -120,7 +120,8 @@ class Plan {
     return {spans_of(head, KeyPosition, positions_), spans_of(head, KSegment, segments_)};
   }
 
-  JATTN_INLINE Keys readable(const Head& head, KeySpans spans, const QueryTile& tile, Index j) const {
+  JATTN_INLINE Keys readable(const Head& head, KeySpans spans, const QueryTile& tile,
+                             Index j) const {
     if (spans.positions && !tile.some_read.meets(spans.positions[j])) return {};
     if (spans.segments && !tile.segments.meets(spans.segments[j])) return {};
     return look_closer(head, spans, tile, j);
@@ -171,8 +172,8 @@ class Plan {
     if (spans.positions && !tile.all_read.holds(spans.positions[j])) {
       trim(keys, head.get<int32_t>(KeyPosition), tile.some_read);
     }
-    if (spans.segments && !(tile.segments.low == tile.segments.high &&
-                            tile.segments.holds(spans.segments[j]))) {
+    if (spans.segments &&
+        !(tile.segments.low == tile.segments.high && tile.segments.holds(spans.segments[j]))) {
       trim(keys, head.get<int32_t>(KSegment), tile.segments);
     }
     return keys;
@@ -196,7 +197,8 @@ class Plan {
     const Index matrix = (head.get(name) - call[name].data) / matrix_bytes(name);
     auto& known = memo[(matrix * query_tiles + tile.index) * key_tiles + keys.begin / kTileKeys];
     Cover found = known.load(std::memory_order_relaxed);
-    if (found == Unknown) known.store(found = scan(name, head, tile, keys), std::memory_order_relaxed);
+    if (found == Unknown)
+      known.store(found = scan(name, head, tile, keys), std::memory_order_relaxed);
     return found;
   }
 

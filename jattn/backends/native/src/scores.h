@@ -7,9 +7,12 @@
 class KeyRows {
  public:
   KeyRows(const Plan& plan, Name name, Index width)
-      : plan_(plan), name_(name), width_(width),
+      : plan_(plan),
+        name_(name),
+        width_(width),
         in_place_(plan.call[name].type == Type::Float32 && !(plan.narrow && width % kLanes)),
-        copy_(in_place_ ? 0 : kTileKeys, width), cleaned_(kTileKeys, width) {}
+        copy_(in_place_ ? 0 : kTileKeys, width),
+        cleaned_(kTileKeys, width) {}
 
   void read(const Head& head, Index key_tile) {
     const Operand& x = plan_.call[name_];
@@ -79,16 +82,22 @@ class Scores : public Scratch {
   explicit Scores(const Plan& plan)
       : Scratch(kTileKeys, lanes(plan)),
         slope(plan.call.has(Cap) ? kTileKeys : 0, lanes(plan)),
-        plan_(plan), call_(plan.call), arrays_(call_.has(Allowed) || call_.has(Bias)),
-        bias_rows_(arrays_ ? lanes(plan) : 0, kTileKeys), bias_(arrays_ ? kTileKeys : 0, lanes(plan)) {
+        plan_(plan),
+        call_(plan.call),
+        arrays_(call_.has(Allowed) || call_.has(Bias)),
+        bias_rows_(arrays_ ? lanes(plan) : 0, kTileKeys),
+        bias_(arrays_ ? kTileKeys : 0, lanes(plan)) {
     if (plan.narrow) clear(*this, kTileKeys);  // the spare lanes, which no product writes
   }
 
-  static Index lanes(const Plan& plan) { return std::min<Index>(kTileRows, whole_vectors(plan.rows)); }
+  static Index lanes(const Plan& plan) {
+    return std::min<Index>(kTileRows, whole_vectors(plan.rows));
+  }
 
   // Fills this matrix, with kMasked where a key may not be read. False if none may.
-  __attribute__((noinline)) bool compute(const Head& head, const QueryTile& tile, const QueryRows& q,
-                                         Matrix k, Keys keys, Prefetcher& ahead) {
+  __attribute__((noinline)) bool compute(const Head& head, const QueryTile& tile,
+                                         const QueryRows& q, Matrix k, Keys keys,
+                                         Prefetcher& ahead) {
     if (plan_.narrow) multiply_narrow(ahead, *this, k, q.rows, keys.count(), tile.rows, call_.d);
     else multiply(ahead, {*this, plain(k), q.columns, keys.count(), tile.lanes, call_.d});
     if (call_.has(Cap)) cap(tile, keys.count());
@@ -120,7 +129,8 @@ class Scores : public Scratch {
   // Joins `bias` and `allowed` into one bias, laid out like the scores.
   void gather_bias(const Head& head, const QueryTile& tile, Keys keys) {
     const Operand &bias = call_[Bias], &allowed = call_[Allowed];
-    const auto biases = plan_.rows_of(head, Bias, tile), alloweds = plan_.rows_of(head, Allowed, tile);
+    const auto biases = plan_.rows_of(head, Bias, tile),
+               alloweds = plan_.rows_of(head, Allowed, tile);
     const Index count = keys.count(), padded = whole_vectors(count);
     for (int i = 0; i < tile.rows; ++i) {
       float* __restrict to = bias_rows_[i];

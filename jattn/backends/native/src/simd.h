@@ -56,8 +56,9 @@ JATTN_INLINE Vec exp(Vec x) {
   x = max(splat(-127), x);
   const Vec rounded = x + kRound, f = x - (rounded - kRound);
 #endif
-  const Vec power = 1 + f * (0.693146978f + f * (0.240222421f + f * (0.0555073375f +
-                        f * (0.00967151297f + f * 0.00132647274f))));
+  const Vec power =
+      1 + f * (0.693146978f + f * (0.240222421f + f * (0.0555073375f +
+                                                       f * (0.00967151297f + f * 0.00132647274f))));
 #if JATTN_LANES == 16
   return _mm512_maskz_scalef_ps(0xffff, power, x - f);
 #else
@@ -69,7 +70,8 @@ JATTN_INLINE Vec tanh(Vec x) {
   const Bits sign = (Bits)x & 0x80000000u;
   const Vec size = (Vec)((Bits)x ^ sign), e = exp(-2 * size), s = x * x;
   // Near 0, where 1 - e cancels, Taylor's series takes over.
-  const Vec series = x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
+  const Vec series =
+      x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
   return size < 0.3f ? series : (Vec)((Bits)((1 - e) / (1 + e)) | sign);
 }
 
@@ -100,9 +102,11 @@ JATTN_INLINE Vec from_float16(Halves x) {
 template <int kRun, int kOdd, int... kLane>
 JATTN_INLINE Vec runs(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0))...);
+  return __builtin_shufflevector(a, b,
+                                 (kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0))...);
 #else
-  return __builtin_shuffle(a, b, Ints{(kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0))...});
+  return __builtin_shuffle(a, b,
+                           Ints{(kLane + kOdd * kRun + (kLane & kRun ? kLanes - kRun : 0))...});
 #endif
 }
 
@@ -116,7 +120,8 @@ JATTN_INLINE void exchange(Vec& a, Vec& b) {
 
 template <int kRun = kLanes / 2>
 JATTN_INLINE void transpose(Vec (&x)[kLanes]) {
-  JATTN_UNROLL for (int i = 0; i < kLanes; ++i) {
+  JATTN_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
     if (!(i & kRun)) exchange<kRun>(x[i], x[i | kRun]);
   }
   if constexpr (kRun > 1) transpose<kRun / 2>(x);
@@ -125,7 +130,8 @@ JATTN_INLINE void transpose(Vec (&x)[kLanes]) {
 // Lane i of the result is the sum of x[i]'s lanes.
 template <int kRun = kLanes / 2>
 JATTN_INLINE Vec sum_each(Vec (&x)[kLanes]) {
-  JATTN_UNROLL for (int i = 0; i < kRun; ++i) {
+  JATTN_UNROLL
+  for (int i = 0; i < kRun; ++i) {
     exchange<kRun>(x[i], x[i + kRun]);
     x[i] += x[i + kRun];
   }
