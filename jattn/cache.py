@@ -96,7 +96,7 @@ def count_new_tokens(cache: KVCache, x_shape: Shape, lengths: Any) -> Array:
     if known and (needed := np.add(old, new)).max(initial=0) > cache.capacity:  # type: ignore[arg-type]
         raise ValueError(
             f"The cache would overflow: its capacity is {cache.capacity} and the examples need "
-            f"{needed.tolist()}. Create it with a larger capacity, or with window= so that it rolls."
+            f"{needed.tolist()}. Give it a larger capacity, or a window so that it rolls."
         )
     return jnp.broadcast_to(counts.astype(jnp.int32), batch)
 

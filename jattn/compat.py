@@ -14,11 +14,11 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import masks
-from jattn.backends import choice, reference, sharding
+from jattn.backends import choice
 from jattn.checks import as_array, as_integers
-from jattn.dispatch import attend
+from jattn.dispatch import attend, dense_steps
 from jattn.dropout import Dropout
-from jattn.grid import Grid
+from jattn.grid import Grid, ungroup_heads
 from jattn.options import Options, as_qkv, grid_of
 
 __all__ = ["dot_product_attention", "flax_attention_fn"]
@@ -80,7 +80,7 @@ def dot_product_attention(
     output = output.swapaxes(-2, -3).reshape(*query.shape[:-1], v.shape[-1])
     if not return_residual:
         return output
-    scores, _ = _scores_and_weights(q, k, v, options)
+    scores = dense_steps(q, k, v, options).masked_scores
     residual = jax.nn.logsumexp(jax.lax.stop_gradient(scores), axis=-1, keepdims=True)
     residual = jnp.where(real, residual, -jnp.inf).swapaxes(-2, -3)
     return output, residual.reshape(query.shape[:-1]).astype(q.dtype)
@@ -148,7 +148,7 @@ def flax_attention_fn(
     )
 
     if module is not None:
-        weights = _scores_and_weights(q, k, v, options)[1]
+        weights = dense_steps(q, k, v, options).weights
         weights = weights if force_fp32_for_softmax else weights.astype(q.dtype)
         if isinstance(module, nnx.Module):
             module.sow(nnx.Intermediate, "attention_weights", weights)
@@ -165,14 +165,7 @@ def _attend_with_one_pattern(q: Array, k: Array, v: Array, options: Options) -> 
     one_head = Grid((1,) * (q.ndim - 3), 1, 1, q.shape[-2], k.shape[-2])
     dropout = Dropout.draw(options.rng, options.dropout_rate, one_head)
     output = choice.run(options.backend, options.call(q, k, v).replace(dropout=dropout))
-    return output.reshape(*q.shape[:-1], v.shape[-1]).astype(q.dtype)
-
-
-@jax.jit
-def _scores_and_weights(q: Array, k: Array, v: Array, options: Options) -> tuple[Array, Array]:
-    call, shape = options.call(q, k, v), grid_of(q, k, v).scores_shape
-    steps = sharding.on_shards(reference.steps, call, call.cells.rank)
-    return steps.masked_scores.reshape(shape), steps.weights.reshape(shape)
+    return ungroup_heads(output).astype(q.dtype)
 
 
 def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:

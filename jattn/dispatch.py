@@ -1,6 +1,8 @@
 """The fast path: check the arguments, pick a backend, run it."""
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,13 +12,16 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jattn.backends import choice
+from jattn.backends import choice, reference, sharding
 from jattn.backends.contract import Call
 from jattn.backends.tiles import Tiling
 from jattn.checks import Shape, concrete
+from jattn.grid import ungroup_heads
 from jattn.mask_kinds import Mask
-from jattn.options import Options, as_qkv
+from jattn.options import Options, as_qkv, grid_of
 from jattn.scores import ScoreMod
+
+MAX_WEIGHT_BYTES = 2**31
 
 
 def attention(
@@ -77,12 +82,31 @@ def attention(
 
 @jax.jit
 def attend(q: Array, k: Array, v: Array, options: Options) -> Array:
-    call = options.call(q, k, v)
-    shape = (*q.shape[:-1], v.shape[-1])
-    if 0 in (*shape, k.shape[-2]):
-        choice.choose(options.backend, call)  # a wrong name is an error here too
-        return jnp.zeros(shape, q.dtype)
-    return choice.run(options.backend, call).reshape(shape).astype(q.dtype)
+    with sharding.on_mesh_of((q, k, v, options)):
+        call = options.call(q, k, v)
+        shape = (*q.shape[:-1], v.shape[-1])
+        if 0 in (*shape, k.shape[-2]):
+            choice.choose(options.backend, call)  # a wrong name is an error here too
+            return jnp.zeros(shape, q.dtype)
+        return ungroup_heads(choice.run(options.backend, call)).astype(q.dtype)
+
+
+@partial(jax.jit, static_argnames="max_bytes")
+def dense_steps(
+    q: Array, k: Array, v: Array, options: Options, max_bytes: int = MAX_WEIGHT_BYTES
+) -> reference.Steps:
+    """The scores and weights in full, for those who want to see them."""
+    call, shape = options.call(q, k, v), grid_of(q, k, v).scores_shape
+    size = math.prod(shape) * call.dtype.itemsize
+    if size > max_bytes:
+        raise ValueError(
+            f"The attention weights, of shape {shape}, would take {size:,} bytes, and the limit is "
+            f"{max_bytes:,}. Use fewer or shorter sequences, or a jattn layer with a larger "
+            "max_weight_bytes."
+        )
+    *scores, output = sharding.on_shards(reference.steps, call, call.cells.rank)
+    output = ungroup_heads(output).astype(q.dtype)
+    return reference.Steps._make([*(each.reshape(shape) for each in scores), output])
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def split_heads(x: Array, num_heads: int) -> Array:
 def attention_scores(
     q: Array, k: Array, scale: float | Array | None = None, *, precision: PrecisionLike = None
 ) -> Array:
-    """Compare each query with each key: [..., q_len, d_k], [..., k_len, d_k] -> [..., q_len, k_len].
+    """Compare all queries and keys: [..., q_len, d_k], [..., k_len, d_k] -> [..., q_len, k_len].
 
     A sum of d_k products of unit variance has standard deviation sqrt(d_k). The default scale
     brings that back to 1, so that the softmax does not saturate.
@@ -99,16 +99,18 @@ def scaled_dot_product_attention(
     """
     check_floating(q=q, k=k, v=v)
     chex.assert_shape([k, v], (..., k.shape[-2], None))
+    reads = read = jnp.array(True)  # the queries that read a key, and the keys that are read
     if mask is not None:
         check_boolean(mask)
         leading = jnp.broadcast_shapes(q.shape[:-2], k.shape[:-2])
         check_fits("mask", mask.shape, (*leading, q.shape[-2], k.shape[-2]))
-        # 0 * NaN is NaN, so a zero weight alone would let rubbish in the padding through.
-        read = jnp.atleast_2d(mask).any(-2)[..., None]
-        reads = jnp.atleast_2d(mask).any(-1)[..., None]
-        q, k, v = jnp.where(reads, q, 0), jnp.where(read, k, 0), jnp.where(read, v, 0)
+        reads, read = (jnp.atleast_2d(mask).any(axis)[..., None] for axis in (-1, -2))
+    # 0 * NaN is NaN, so a zero weight alone would let rubbish in the padding through.
+    q, k, v = jnp.where(reads, q, 0), jnp.where(read, k, 0), jnp.where(read, v, 0)
+
     weights = masked_softmax(attention_scores(q, k, scale, precision=precision), mask)
-    return jnp.matmul(weights, widen(v), precision=precision).astype(q.dtype), weights
+    output = jnp.matmul(weights, widen(v), precision=precision)
+    return jnp.where(reads, output, 0).astype(q.dtype), weights
 
 
 def merge_heads(x: Array) -> Array:

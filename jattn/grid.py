@@ -80,7 +80,8 @@ class Grid:
                 f"{name} is for {x.shape[0] if x.ndim else 0} heads, "
                 f"but there are {self.heads} query heads."
             )
-        return x.reshape((1,) * len(self.batch) + (self.kv_heads, self.group, 1, 1) + x.shape[1:])
+        rank = len(self.batch)
+        return jnp.expand_dims(self.group_heads(x, 0), (*range(rank), rank + 2, rank + 3))
 
     def per_score(self, name: str, x: Array) -> Array:
         full = self.scores_shape
@@ -96,9 +97,12 @@ class Grid:
                 f"one per head, until it has rank {len(full)}."
             )
         check_fits(name, x.shape, full)
-        *batch, heads, q_len, k_len = (1,) * (len(full) - x.ndim) + x.shape
-        grouped = (1, 1) if heads == 1 else (self.kv_heads, self.group)
-        return x.reshape(*batch, *grouped, q_len, k_len)
+        return self.group_heads(jnp.expand_dims(x, range(len(full) - x.ndim)), len(self.batch))
+
+    def group_heads(self, x: Array, axis: int) -> Array:
+        """Split one axis into [kv_heads, group]. A sharded array allows no more in one reshape."""
+        grouped = (1, 1) if x.shape[axis] == 1 else (self.kv_heads, self.group)
+        return x.reshape(*x.shape[:axis], *grouped, *x.shape[axis + 1 :])
 
     def batch_axes(self, name: str, leading: Shape) -> Shape:
         """Check the axes that an array has in place of the batch's."""
@@ -120,6 +124,11 @@ class Grid:
                 f"{(*self.batch, length)}."
             )
         return self.batch_axes(name, x.shape[:-1])
+
+
+def ungroup_heads(output: Array) -> Array:
+    """From a backend's output to [*batch, heads, q_len, d_v]."""
+    return jax.lax.collapse(output[..., 0, :], output.ndim - 5, output.ndim - 3)
 
 
 def grid_shape(arrays: Any, rank: int) -> Shape:

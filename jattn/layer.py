@@ -1,8 +1,7 @@
 """The whole layer as pure functions of its settings and parameters. Both Flax layers call these."""
 
-import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import jax
@@ -11,15 +10,15 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jattn.backends import reference, sharding
+from jattn.backends import sharding
 from jattn.cache import KVCache, append
 from jattn.checks import as_array, check_floating
-from jattn.dispatch import attend
+from jattn.dispatch import MAX_WEIGHT_BYTES, attend, dense_steps
 from jattn.functional import merge_heads, project_output, project_qkv, split_heads, widen
 from jattn.grid import Grid
-from jattn.options import Options, grid_of
+from jattn.options import Options
 from jattn.rope import Rope
-from jattn.settings import MAX_WEIGHT_BYTES, Params, Settings, check, from_matrices, norm_names
+from jattn.settings import Params, Settings, check, from_matrices, norm_names
 from jattn.tracing import Trace
 
 
@@ -64,6 +63,17 @@ def gather_inputs(
     x = as_sequence("x", x)
     if context is not None and not isinstance(context, ProjectedContext):
         context = as_sequence("context", context)
+    if context is not None and x.size:
+        batch = (
+            context.k.shape[:-3] if isinstance(context, ProjectedContext) else context.shape[:-2]
+        )
+        if len(batch) != x.ndim - 2 or any(
+            n not in (1, m) for n, m in zip(batch, x.shape, strict=False)
+        ):
+            raise ValueError(
+                f"The context has batch axes {batch}, but x has {x.shape[:-2]}. Give it the same "
+                "ones, or size 1 for an axis along which it is shared: context[None]."
+            )
     if positions is not None:
         if settings.rope is None:
             raise ValueError(
@@ -95,7 +105,13 @@ def as_sequence(name: str, value: ArrayLike) -> Array:
 
 def _jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Compile once per setting that matters to the result, however often a layer is rebuilt."""
-    jitted = jax.jit(fn, static_argnums=0)
+
+    @partial(jax.jit, static_argnums=0)
+    @wraps(fn)
+    def jitted(settings: Settings, *args: Any) -> Any:
+        with sharding.on_mesh_of(args):
+            return fn(settings, *args)
+
     names = ("rope", "qk_norm", "norm_epsilon", "dtype", "precision", "max_weight_bytes")
 
     def call(settings: Settings, *args: Any) -> Any:
@@ -143,7 +159,7 @@ def trace_layer(settings: Settings, params: Params, inputs: Inputs) -> Trace:
     params, inputs = _cast(settings, params, inputs)
     joined, (q, k, v) = _heads(settings, params, inputs)
     options = inputs.options.replace(sinks=params.get("sinks"))
-    allowed, masked, weights, outputs = _steps(settings, q, k, v, options)
+    allowed, masked, weights, outputs = dense_steps(q, k, v, options, settings.max_weight_bytes)
     raw = options.replace(scale=1.0, array_scale=None).call(q, k, v).scaled_scores()
     scaled = options.call(q, k, v).scaled_scores()
     raw, scaled = raw.reshape(weights.shape), scaled.reshape(weights.shape)
@@ -254,22 +270,10 @@ def _attend(
 ) -> tuple[Array, Array | None]:
     options = options.replace(sinks=params.get("sinks"))
     # The weights are worked out on the side, so that asking for them leaves the output as it is.
-    weights = _steps(settings, q, k, v, options).weights if with_weights else None
+    weights = (
+        dense_steps(q, k, v, options, settings.max_weight_bytes).weights if with_weights else None
+    )
     return _project_out(settings, params, attend(q, k, v, options)), weights
-
-
-def _steps(settings: Settings, q: Array, k: Array, v: Array, options: Options) -> reference.Steps:
-    call, shape = options.call(q, k, v), grid_of(q, k, v).scores_shape
-    size = math.prod(shape) * call.dtype.itemsize
-    if size > settings.max_weight_bytes:
-        raise ValueError(
-            f"The attention weights, of shape {shape}, would take {size:,} bytes, and the limit is "
-            f"{settings.max_weight_bytes:,}. Use fewer or shorter sequences, or raise "
-            "max_weight_bytes."
-        )
-    *scores, output = sharding.on_shards(reference.steps, call, call.cells.rank)
-    output = output.reshape(*q.shape[:-1], v.shape[-1]).astype(q.dtype)
-    return reference.Steps._make([*(each.reshape(shape) for each in scores), output])
 
 
 def _project_out(settings: Settings, params: Params, heads: Array) -> Array:

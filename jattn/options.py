@@ -102,7 +102,7 @@ class Options(struct.PyTreeNode):
                     f"sinks must have shape ({grid.heads},), one per head, got {self.sinks.shape}."
                 )
         return Call(
-            q=q.reshape(*grid.batch, grid.kv_heads, grid.group, grid.q_len, 1, q.shape[-1]),
+            q=grid.group_heads(q, q.ndim - 3)[..., None, :],
             k=k[..., None, None, :, :],
             v=v[..., None, None, :, :],
             cells=grid.cells(self.q_offset, self.key_positions),

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jattn.backends import choice, cudnn, sequence, sharding
 from jattn.backends.tiled import Tiled
 from jattn.dispatch import attend
+from jattn.grid import ungroup_heads
 from jattn.options import Options, as_qkv, grid_of
 
 __all__ = ["attention"]
@@ -120,7 +121,7 @@ def _attend(
 
     specs = jax.tree.map(spec, call)
     run = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=specs.q)
-    output = run(jax.tree.map(place, call, specs)).reshape(*q.shape[:-1], v.shape[-1])
+    output = ungroup_heads(run(jax.tree.map(place, call, specs)))
     output = place(output.astype(q.dtype), whole)
     if mesh.explicit_axes:
         return output

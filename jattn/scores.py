@@ -19,6 +19,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn.checks import as_array, check_cell_function, check_count, check_floating, concrete
+from jattn.functional import widen
 from jattn.grid import Cells, Grid, map_axes
 
 __all__ = ["ScoreMod", "alibi", "chain", "from_fn", "relative_bias", "soft_cap"]
@@ -108,7 +109,7 @@ class SoftCap(ScoreMod):
     cap: Array
 
     def on_grid(self, grid: Grid) -> ScoreMod:
-        return SoftCap(grid.shared(self.cap))
+        return SoftCap(grid.shared(widen(self.cap)))
 
     def modify(self, scores: Array, cells: Cells) -> Array:
         cap = self.cap.astype(scores.dtype)
@@ -119,7 +120,7 @@ class Alibi(ScoreMod):
     slopes: Array
 
     def on_grid(self, grid: Grid) -> ScoreMod:
-        return Alibi(grid.per_head("alibi", self.slopes))
+        return Alibi(grid.per_head("alibi", widen(self.slopes)))
 
     def modify(self, scores: Array, cells: Cells) -> Array:
         distance = abs(cells.query - cells.key).astype(scores.dtype)
@@ -132,7 +133,7 @@ class RelativeBias(ScoreMod):
     max_distance: int = struct.field(pytree_node=False)
 
     def on_grid(self, grid: Grid) -> ScoreMod:
-        return self.replace(table=grid.per_head("relative_bias's table", self.table.T))
+        return self.replace(table=grid.per_head("relative_bias's table", widen(self.table).T))
 
     def modify(self, scores: Array, cells: Cells) -> Array:
         reach = self.max_distance
@@ -158,13 +159,19 @@ class FromFn(ScoreMod):
 
     def on_grid(self, grid: Grid) -> ScoreMod:
         score, index = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
-        params = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.params)
-        arguments = (score, index, index, index, *params)
+        params = jax.tree.map(_widen_floats, self.params)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
+        arguments = (score, index, index, index, *shapes)
         check_cell_function("scores.from_fn", self.fn, jnp.floating, *arguments)
-        return FromFn(jax.tree.map(grid.shared, self.params), self.fn)
+        return FromFn(jax.tree.map(grid.shared, params), self.fn)
 
     def modify(self, scores: Array, cells: Cells) -> Array:
         return map_axes(self.fn, cells.rank)(scores, *cells, *self.params).astype(scores.dtype)
+
+
+def _widen_floats(x: Array) -> Array:
+    """A parameter's gradient is a sum over all scores, too long for half precision."""
+    return widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 class Chain(ScoreMod):

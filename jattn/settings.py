@@ -12,6 +12,7 @@ from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
 from jattn.checks import Shape, check_count
+from jattn.dispatch import MAX_WEIGHT_BYTES
 from jattn.options import check_dropout_rate
 from jattn.rope import Rope
 
@@ -19,7 +20,6 @@ Initializer = Callable[..., Array]
 Params = Mapping[str, Any]
 
 PROJECTIONS = ("query", "key", "value", "out")
-MAX_WEIGHT_BYTES = 2**31
 
 # The two kinds differ in name, so that a checkpoint of one does not load as the other.
 _LAYER_NORMS, _RMS_NORMS = ("query_ln", "key_ln"), ("query_norm", "key_norm")

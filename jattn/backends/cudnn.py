@@ -1,6 +1,5 @@
 """NVIDIA's fused kernel through `jax.nn`, for the calls on which it is known to be right."""
 
-import math
 from functools import partial
 
 import jax
@@ -10,6 +9,7 @@ from jax import Array, lax
 from jattn.backends import sharding
 from jattn.backends.contract import Call
 from jattn.backends.first_order import first_order
+from jattn.grid import ungroup_heads
 from jattn.mask_kinds import UNBOUNDED, Lengths, Window
 
 IMPLEMENTATION = "cudnn"
@@ -85,7 +85,7 @@ def tile(call: Call) -> None:
 
 
 def run(call: Call) -> Array:
-    *batch, kv_heads, group, q_len, k_len = call.shape
+    *batch, kv_heads, group, _, k_len = call.shape
     window, extra = _window(call), []
     if lengths := _lengths(call):
         # cuDNN masks with a finite constant, so padding and empty examples are made harmless here.
@@ -93,15 +93,17 @@ def run(call: Call) -> Array:
         call = call.without_unread(Lengths(n).allows(call.cells))
         extra = [jnp.broadcast_to(jnp.clip(n, 1, k_len), (*batch, 1, 1, 1, 1)).reshape(-1)]
 
-    def sequence_first(x: Array, heads: int, length: int) -> Array:
-        x = jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :]))
-        return x.reshape(math.prod(batch), heads, length, x.shape[-1]).swapaxes(1, 2)
+    def flat(x: Array) -> Array:
+        """[examples, seq, heads, d], one reshape at a time as a sharded array requires."""
+        x = ungroup_heads(jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :])))
+        return x.reshape(-1, *x.shape[-3:]).swapaxes(1, 2)
 
-    q = sequence_first(call.q, kv_heads * group, q_len)
-    k, v = (sequence_first(x, kv_heads, k_len) for x in (call.k, call.v))
+    q, k, v = flat(call.q), flat(call.k.swapaxes(-2, -3)), flat(call.v.swapaxes(-2, -3))
     left = UNBOUNDED if window is None else window.left
     attend = partial(_attend, call.scale, window is not None, left if left < k_len - 1 else None)
-    return first_order(attend, q, k, v, *extra).swapaxes(1, 2).reshape(call.q.shape)
+    output = first_order(attend, q, k, v, *extra).swapaxes(1, 2)
+    output = output.reshape(-1, kv_heads, group, *output.shape[-2:])
+    return output.reshape(*batch, *output.shape[1:])[..., None, :]
 
 
 def _attend(

@@ -10,12 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jattn.backends import sharding
 from jattn.backends.contract import Call
 from jattn.backends.tiled import Rows, Tiled, merge, row_tangents, with_sinks
+from jattn.backends.tiles import Squeezed
 from jattn.checks import Shape
 from jattn.mask_kinds import Dense, intersect
 
@@ -73,30 +75,32 @@ class Split:
         return jnp.concatenate([kept, lax.ppermute(sent, self.names, mirror)], axis)
 
     def _rows(self, backend: Tiled, tree: Any, arrays: list[Array]) -> Rows:
-        steps = jnp.arange(self.steps, dtype=jnp.int32)
+        steps = np.arange(self.steps, dtype=np.int32)
 
-        def chunk(arrays: Sequence[Array], step: Array) -> Call:
-            return tree.unflatten([self._gather(x, i, step) for i, x in enumerate(arrays)])
+        def chunk(inputs: Sequence[Squeezed], step: Array) -> Call:
+            return tree.unflatten(
+                [self._gather(x.restore(), i, step) for i, x in enumerate(inputs)]
+            )
 
         @jax.custom_jvp
         def rows(*arrays: Array) -> Rows:
             def add(rows: Rows, step: Array) -> tuple[Rows, None]:
-                return merge(rows, backend.rows(chunk(arrays, step))), None
+                return merge(rows, backend.rows(chunk(inputs, step))), None
 
-            call = tree.unflatten(arrays)
+            call, inputs = tree.unflatten(arrays), [Squeezed(x) for x in arrays]
             shape = call.q.shape[:-1]
-            shapes = (*shape, call.v.shape[-1]), shape, shape
-            empty = Rows._make(sharding.full(each, 0, call.dtype, arrays) for each in shapes)
+            sizes = (*shape, call.v.shape[-1]), shape, shape
+            empty = Rows._make(sharding.full(each, 0, call.dtype, arrays) for each in sizes)
             return lax.scan(add, empty, steps)[0]
 
         def rows_jvp(arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Rows, Rows]:
-            result = rows(*arrays)
+            result, inputs = rows(*arrays), [Squeezed(x) for x in arrays]
             moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
 
             @jax.checkpoint  # the backward pass gathers the keys again instead of keeping them
             def term(step: Array) -> Sequence[Array]:
                 gathered = {i: self._gather(x, i, step) for i, x in moving.items()}
-                return backend.sum_tangents(chunk(arrays, step), result, gathered)
+                return backend.sum_tangents(chunk(inputs, step), result, gathered)
 
             def add(sums: list[Array], step: Array) -> tuple[list[Array], None]:
                 return [a + b for a, b in zip(sums, term(step), strict=True)], None
@@ -111,24 +115,26 @@ class Split:
         return rows(*arrays)
 
     def _pad(self, x: Array, i: int) -> Array:
-        """Give the keys two axes, [device, key], and pad the second to whole runs."""
+        """Pad each device's keys to whole runs. An array that has all of them gets [device, key]."""
         if not self.by_key[i]:
             return x
         axis = self.rank - 1
-        owners = self.devices if self.by_query[i] else 1
-        x = x.reshape(*x.shape[:axis], owners, -1, *x.shape[axis + 1 :])
+        if self.by_query[i]:
+            x, axis = x.reshape(*x.shape[:axis], self.devices, -1), axis + 1
         spare = [(0, 0)] * x.ndim
-        spare[axis + 1] = (0, self.steps * self.run - x.shape[axis + 1])
+        spare[axis] = (0, self.steps * self.run - x.shape[axis])
         return jnp.pad(x, spare)
 
     def _gather(self, x: Array, i: int, step: Array) -> Array:
         if not self.by_key[i]:
             return x
-        axis = self.rank - 1
-        x = lax.dynamic_slice_in_dim(x, step * self.run, self.run, axis + 1)
-        if not self.by_query[i]:
-            x = lax.all_gather(x, self.names, axis=axis, tiled=True)
-        return lax.collapse(x, axis, axis + 2)
+        axis, start = self.rank - 1, step * self.run
+        if self.by_query[i]:
+            return lax.collapse(lax.dynamic_slice_in_dim(x, start, self.run, axis + 1), axis)
+        own = lax.dynamic_slice_in_dim(x, start, self.run, axis)
+        # Sent flat: XLA would otherwise copy all of x into a layout with the keys first.
+        runs = lax.all_gather(own.ravel(), self.names).reshape(self.devices, *own.shape)
+        return lax.collapse(jnp.moveaxis(runs, 0, axis), axis, axis + 2)
 
     def _within_runs(self, backend: Tiled) -> Tiled:
         """A tile that spanned two runs would reach across the sequence, and never be skipped."""

@@ -4,14 +4,15 @@ Every axis of the grid but the keys' can be split without the devices talking to
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jattn.checks import Shape
 from jattn.grid import grid_shape
@@ -48,18 +49,27 @@ def on_shards(fn: Callable[[Any], Any], arrays: Any, rank: int) -> Any:
         fn,
         mesh=mesh,
         in_specs=(specs,),
-        out_specs=spec(grid_shape(arrays, rank), axes),
+        out_specs=spec(grid_shape(arrays, rank - 1), axes),
         axis_names=set(mesh.explicit_axes),
     )(arrays)
 
 
-def may_be_split_by_compiler() -> bool:
-    """Might XLA spread this program over several CPU devices (an automatic mesh)?"""
-    return (
-        jax.default_backend() == "cpu"
-        and jax.device_count() > 1
-        and not jax.sharding.get_abstract_mesh().manual_axes
-    )
+def mesh_of(types: Iterable[Any]) -> AbstractMesh:
+    """The mesh in force, or else one that an array's type names. It may be empty."""
+    meshes = [jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def on_mesh_of(arrays: Any) -> AbstractContextManager[Any]:
+    """Make new arrays on these arrays' explicit mesh, even if the caller did not set it."""
+    mesh = mesh_of(map(jax.typeof, jax.tree.leaves(arrays)))
+    return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext()
+
+
+def may_be_split_by_compiler(mesh: AbstractMesh) -> bool:
+    """Might XLA spread this program over several CPU devices, as on an automatic mesh?"""
+    automatic = mesh.empty or (bool(mesh.auto_axes) and not mesh.manual_axes)
+    return automatic and jax.default_backend() == "cpu" and jax.device_count() > 1
 
 
 def partitioned(
@@ -122,7 +132,7 @@ def mapped_axis_first(arrays: Sequence[Array], axes: Sequence[int | None]) -> li
     return [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
 
 
-def full(shape: Shape, value: float, dtype: Any, like: Any) -> Array:
+def full(shape: Shape, value: float, dtype: Any, like: Sequence[Array]) -> Array:
     """`jnp.full` for the state of a loop over `like`."""
     return varying_alike(jnp.full(shape, value, dtype), like)
 

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jattn.backends import sharding
 from jattn.backends.contract import Call
-from jattn.backends.tiles import Index, Tiling
+from jattn.backends.tiles import Index, Squeezed, Tiling
 from jattn.checks import Shape
 from jattn.grid import grid_shape, map_axes
 
@@ -83,7 +83,7 @@ class Sweep:
         pairs = zip(values, self.results, strict=True)
         return [_sum_to(x, result.shape(grid)).astype(result.dtype) for x, result in pairs]
 
-    def zeros(self, grid: Shape, like: Array) -> list[Array]:
+    def zeros(self, grid: Shape, like: Arrays) -> list[Array]:
         """Where to add up the results: in float32 at least."""
         return [
             sharding.full(each.shape(grid), 0, jnp.promote_types(each.dtype, jnp.float32), like)
@@ -93,7 +93,7 @@ class Sweep:
     def _bind(self, arrays: Arrays) -> Arrays:
         arrays = sharding.varying_alike(arrays)
         split = None
-        if sharding.may_be_split_by_compiler():
+        if sharding.may_be_split_by_compiler(sharding.mesh_of(map(jax.typeof, arrays))):
             # Traced now, because JAX must find a partitioning rule before it starts lowering.
             results = _result_types(*map(jax.typeof, arrays), sweep=self, split=None)
             run = sharding.partitioned(partial(self.run, "cpu"), arrays, results, self.rank)
@@ -114,14 +114,16 @@ class TileSum(Sweep):
     cpu_transpose: tuple[tuple[int, ...], Kernel] | None = None
 
     def loop(self, tiling: Tiling, arrays: Arrays) -> Arrays:
+        inputs: list[Any] = [Squeezed(x) for x in arrays]
+
         def visit(index: Index, allowed: Array | None, sums: list[Array]) -> list[Array]:
-            terms = self.term(allowed, *tiling.cut(arrays, index))
+            terms = self.term(allowed, *tiling.cut(inputs, index))
             return [tiling.add(x, term, index) for x, term in zip(sums, terms, strict=True)]
 
         def visit_row(row: Index, sums: list[Array]) -> list[Array]:
-            return tiling.over_keys(self.call(arrays), row, visit, sums)
+            return tiling.over_keys(self.call(inputs), row, visit, sums)
 
-        return tiling.over_rows(visit_row, self.zeros(tiling.grid, arrays[0]))
+        return tiling.over_rows(visit_row, self.zeros(tiling.grid, arrays))
 
     def batched(self) -> Self:
         return replace(super().batched(), term=map_axes(self.term, 1))
@@ -157,7 +159,7 @@ class TileSum(Sweep):
                 return list(self.term(allowed, *arrays))
 
             tile = grid_shape(tiles, self.rank)
-            zeros = [sharding.full(each.shape(tile), 0, each.dtype, tiles[0]) for each in results]
+            zeros = [sharding.full(each.shape(tile), 0, each.dtype, tiles) for each in results]
             return jax.vjp(of_linear, *zeros)[1](list(tiles[len(known) :]))
 
         positions, kernel = self.cpu_transpose or ((), None)
@@ -177,7 +179,7 @@ def _sum_to(x: Array, shape: Shape) -> Array:
 
 def _result_types(*types: Any, sweep: Sweep, split: Any) -> list[Any]:
     grid, q = grid_shape(types, sweep.rank), types[0]
-    unsplit = q.sharding.update(spec=jax.P())
+    unsplit = jax.NamedSharding(sharding.mesh_of(types), jax.P())
     return [
         q.update(shape=each.shape(grid), dtype=each.dtype, weak_type=False, sharding=unsplit)
         for each in sweep.results
@@ -211,7 +213,7 @@ def _transpose(cotangents: Any, *arrays: Any, sweep: TileSum, split: Any) -> lis
 def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep, split: Any) -> tuple[Any, Any]:
     arrays, batched = sharding.mapped_axis_first(arrays, axes), sweep.batched()
     grid = grid_shape(arrays, batched.rank)
-    results = batched(*arrays) if grid[0] else batched.zeros(grid, arrays[0])
+    results = batched(*arrays) if grid[0] else batched.zeros(grid, arrays)
     pairs = zip(results, batched.results, strict=True)
     return [x.astype(result.dtype) for x, result in pairs], [0] * len(results)
 

@@ -11,7 +11,7 @@ from jax.interpreters import ad
 
 from jattn.backends.contract import Call
 from jattn.backends.sweep import Arrays, Result, Sweep, TileSum
-from jattn.backends.tiles import Index, Tiling, accelerator_tile, cpu_tile
+from jattn.backends.tiles import Index, Squeezed, Tiling, accelerator_tile, cpu_tile
 from jattn.checks import Shape
 
 
@@ -92,7 +92,7 @@ class _OnlineSoftmax(Sweep):
     backend: Tiled
 
     def loop(self, tiling: Tiling, arrays: Arrays) -> Arrays:
-        call = self.call(arrays)
+        call = jax.tree.map(Squeezed, self.call(arrays))
 
         def visit(index: Index, allowed: Array | None, state: Rows) -> Rows:
             part = tiling.cut(call, index).without_unread(allowed)
@@ -104,12 +104,12 @@ class _OnlineSoftmax(Sweep):
             return Rows(output, peak, fade * state.total + weights.sum(-1, keepdims=True))
 
         def visit_row(row: Index, results: list[Array]) -> list[Array]:
-            output, peak, total = self.zeros(tiling.tile, call.q)
+            output, peak, total = self.zeros(tiling.tile, arrays)
             state = tiling.over_keys(call, row, visit, Rows(output, peak - jnp.inf, total))
             pairs = zip(results, normalize(state), strict=True)
             return [tiling.add(x, part, row) for x, part in pairs]
 
-        return tiling.over_rows(visit_row, self.zeros(tiling.grid, call.q))
+        return tiling.over_rows(visit_row, self.zeros(tiling.grid, arrays))
 
     def jvp(self, arrays: Arrays, tangents: dict[int, Array]) -> tuple[Arrays, Sequence[Any]]:
         rows = Rows(*self(*arrays))
@@ -138,7 +138,7 @@ def merge(first: Rows, second: Rows) -> Rows:
 
 def row_tangents(rows: Rows, d_values: Array, d_weights: Array) -> tuple[Array, Array]:
     """The quotient rule: from `sum_tangents` to the tangents of the output and the total."""
-    return d_values - d_weights[..., None] * rows.output, d_weights * rows.total
+    return d_values + (-d_weights)[..., None] * rows.output, d_weights * rows.total
 
 
 def with_sinks(rows: Rows, sinks: Array | None) -> Array:

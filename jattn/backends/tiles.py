@@ -64,6 +64,16 @@ def _even_split(length: int, side: int) -> int:
     return min(length, 16 * math.ceil(length / math.ceil(length / side) / 16))
 
 
+class Squeezed:
+    """An array on its way into a loop. With its axes of size 1, XLA might copy it to reorder them."""
+
+    def __init__(self, x: Array) -> None:
+        self.shape, self.data = x.shape, x.squeeze()
+
+    def restore(self) -> Array:
+        return self.data.reshape(self.shape)
+
+
 @dataclass(frozen=True)
 class Tiling:
     """A grid and its tile, which divides every axis but the last two.
@@ -82,7 +92,11 @@ class Tiling:
         )
 
     def cut(self, arrays: Any, index: Index) -> Any:
-        return jax.tree.map(lambda x: lax.dynamic_slice(x, *self._window(x, index)), arrays)
+        def one(x: Array | Squeezed) -> Array:
+            x = x.restore() if isinstance(x, Squeezed) else x
+            return lax.dynamic_slice(x, *self._window(x, index))
+
+        return jax.tree.map(one, arrays)
 
     def add(self, x: Array, part: Array, index: Index) -> Array:
         starts, _ = self._window(x, index)

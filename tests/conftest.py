@@ -1,0 +1,72 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from jattn.backends import choice
+from jattn.backends.native import kernel
+from jattn.backends.tiled import Tiled
+from tests.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
+
+# The suite's time goes into compiling small programs that run once.
+if not os.environ.get("JATTN_OPTIMIZE"):
+    jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, not TF32
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking would compile for many minutes
+    suppress_health_check=list(HealthCheck),
+    max_examples=int(os.environ.get("JATTN_EXAMPLES", "12")),
+)
+settings.load_profile("seeded")
+
+
+def small_tiles(call, platform):
+    *leading, q_len, k_len = call.shape
+    return (*[1] * len(leading), min(q_len, 4), min(k_len, 5))
+
+
+def wide_tiles(call, platform):
+    *leading, q_len, k_len = call.shape
+    return (*leading, min(q_len, 6), min(k_len, 4))
+
+
+# Tiny tiles put many edges into small inputs: one head at a time as on a CPU, and all at once as
+# on an accelerator.
+choice.BACKENDS["small-tiles"] = Tiled(small_tiles)
+choice.BACKENDS["wide-tiles"] = Tiled(wide_tiles)
+
+
+@pytest.fixture(params=["reference", "small-tiles", "wide-tiles", "native"])
+def backend(request):
+    if request.param == "native":
+        request.getfixturevalue("native")
+    return request.param
+
+
+@pytest.fixture
+def native():
+    if jax.default_backend() != "cpu":
+        pytest.skip("the native kernel runs on a CPU")
+    if reason := kernel.missing():
+        (pytest.fail if os.environ.get("JATTN_REQUIRE_NATIVE") else pytest.skip)(reason)
+    return "native"
+
+
+@pytest.fixture
+def compilations():
+    """Gains an entry whenever XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
