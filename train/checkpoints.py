@@ -1,10 +1,14 @@
 """Orbax checkpoints, one folder a step. They hold host arrays, so any devices can resume them."""
 
+import contextlib
 import errno
 import logging
 import os
 import shutil
+import sys
+import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +31,8 @@ def saved_steps(folder: Path) -> list[int]:
 def save(folder: Path, step: int, state: Any) -> None:
     state = jax.device_get(state)
     try:
-        _checkpointer().save(
-            folder.resolve() / str(step), {"state": state, "checksum": _checksum(state)}
-        )
+        with _checkpointer() as orbax:
+            orbax.save(folder.resolve() / str(step), {"state": state, "checksum": _checksum(state)})
     except Exception as error:  # Orbax reports a full disk as one of several types.
         _remove_unfinished(folder)
         raise TrainError(
@@ -64,7 +67,8 @@ def clear_after(folder: Path, step: int) -> None:
 
 def _restore(path: Path, shapes: Any) -> Any:
     template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
-    saved = _checkpointer().restore(path.resolve(), {"state": template, "checksum": 0})
+    with _checkpointer() as orbax:
+        saved = orbax.restore(path.resolve(), {"state": template, "checksum": 0})
     if saved["checksum"] != _checksum(saved["state"]):
         raise ValueError("its arrays do not match their checksum")
     if jax.tree.map(np.shape, saved["state"]) != jax.tree.map(np.shape, template):
@@ -72,13 +76,22 @@ def _restore(path: Path, shapes: Any) -> Any:
     return saved["state"]
 
 
-def _checkpointer() -> ocp.Checkpointer:
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[ocp.Checkpointer]:
+    """Orbax in this process alone, and failing quietly: the caller words the error."""
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # it logs tracebacks of what it raises
     index = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
     # With OCDBT, Orbax silently writes an unreadable checkpoint if the path has [brackets].
     handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone, use_ocdbt=False)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
+    except Exception:
+        time.sleep(0.5)  # Transfers in flight outlive a failure, and each ends in a traceback.
+        raise
+    finally:
+        sys.unraisablehook = hook
 
 
 def _checksum(state: Any) -> int:

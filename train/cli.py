@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import os
 import signal
 import sys
 import textwrap
@@ -100,7 +101,7 @@ def _settings_help() -> str:
 
 
 def _local_folder(text: str) -> Path:
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     if not text or "://" in text or path.is_file():
         raise argparse.ArgumentTypeError(f"{text!r} is not a local folder")
     return path

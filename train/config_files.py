@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,7 @@ def shipped() -> dict[str, Path]:
 
 
 def find(name_or_path: str) -> Path:
-    path, configs = Path(name_or_path).expanduser(), shipped()
+    path, configs = Path(os.path.expanduser(name_or_path)), shipped()
     if name_or_path not in configs and path.exists() and not path.is_dir():
         return path
     if (name := name_or_path.lower().removesuffix(".toml")) in configs:
@@ -44,8 +46,10 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
+        at = re.search(r"at line (\d+)", str(error))
+        line = repr(text.split("\n")[int(at[1]) - 1][:80]) if at else "it"
         raise TrainError(
-            f"{path} is not valid TOML: {error}. Write lines such as steps = 100 and "
+            f"{path} is not valid TOML: {error} in {line}. Write lines such as steps = 100 and "
             "task = 'sort', with straight single quotes around a path."
         ) from error
 
@@ -55,6 +59,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     table = read_toml(path)
     if isinstance(facts := table.get(RUN_TABLE), dict) and "format_version" in facts:
         del table[RUN_TABLE]
+    if not table:
+        raise TrainError(f"{path} has no settings. Write lines such as steps = 100.")
     settings: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):
@@ -86,7 +92,7 @@ def parse_overrides(assignments: list[str]) -> dict[str, Any]:
 def _with_absolute_text_file(settings: dict[str, Any], start: Path) -> dict[str, Any]:
     if not settings.get("text_file"):
         return settings
-    path = str((start / Path(settings["text_file"]).expanduser()).absolute())
+    path = str((start / os.path.expanduser(settings["text_file"])).absolute())
     if not textfile.is_unicode(path):
         raise TrainError(f"The path {path} is not UTF-8. Save the config as UTF-8, or rename it.")
     return settings | {"text_file": path}

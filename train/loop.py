@@ -50,9 +50,10 @@ def train(task: Task, state: steps.State, start: int, folder: RunFolder) -> step
                 with devices.failing_together():
                     if log and devices.is_leader():
                         folder.append_metrics(row)
-                        display.say_metrics(row, config.steps)
                     if save and devices.is_leader():
                         checkpoints.save(folder.checkpoints, step, state)
+            if log:
+                display.say_metrics(row, config.steps)
             if stop:
                 raise Stopped(int(stop), step)
     return jax.device_get(state)

@@ -85,6 +85,7 @@ def test_a_saved_config_reads_back(tmp_path):
         ("--config text --set text_file=absent.txt", "absent.txt: No such file"),
         ("--config text --set text_file=.", "Is a directory"),
         ("--config absent\x1b[2J", "No config 'absent\\x1b[2J'"),
+        ("--config ~absent.toml", "No config"),
         ("--workdir gs://bucket/run", "not a local folder"),
         ("--resume", "no run to resume"),
         ("--steps 5", "See --help"),
@@ -103,6 +104,8 @@ def test_a_mistake_gets_one_line_before_any_work(refusal, tmp_path, arguments, c
     [
         (b"steps = 1\ntask = sort", "line 2"),
         (b'text_file = "C:\\Users\\me.txt"', "single quotes"),
+        ("steps =\xa01".encode(), "in 'steps =\\xa01'"),
+        (b"", "no settings"),
         (b"steps = true", "but is True"),
         (b"steps = [1]", "but is [1]"),
         (b"steps = 1\nSteps = 2", "steps twice"),

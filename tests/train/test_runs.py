@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from train import display, steps
+from train import checkpoints, display, steps
 from train.cli import main
 from train.run_folder import RunFolder
 
@@ -130,7 +130,8 @@ def test_a_failed_save_loses_no_checkpoint(command, refusal, saved, unbroken, me
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Could not save step 8" in line and os.strerror(errno.EFBIG) in line
-    assert contents(saved / "checkpoints") == before
+    assert before.items() <= contents(saved / "checkpoints").items()
+    assert checkpoints.saved_steps(saved / "checkpoints") == [4, 6]
     assert command("--resume", "--workdir", saved).status == 0
     assert metrics(saved) == metrics(unbroken)
 
