@@ -165,7 +165,8 @@ def trace_layer(settings: Settings, params: Params, inputs: Inputs) -> Trace:
     raw, scaled = raw.reshape(weights.shape), scaled.reshape(weights.shape)
     scores = raw, scaled, allowed, masked, weights
     output = _project_out(settings, params, outputs)
-    return Trace(inputs.x, *joined, q, k, v, *scores, outputs, merge_heads(outputs), output)
+    steps = inputs.x, *joined, q, k, v, *scores, outputs, merge_heads(outputs), output
+    return Trace(*steps)
 
 
 def trace(

@@ -180,7 +180,7 @@ def _as_key(rng: Any) -> Array:
 
 def _as_precision(precision: Any) -> PrecisionLike:
     # The default is read now, as the loops over tiles are traced only when they are compiled.
-    precision = jax.config.jax_default_matmul_precision if precision is None else precision
+    precision = jax.default_matmul_precision.value if precision is None else precision
     if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return precision
     try:

@@ -41,10 +41,7 @@ def attention(
     """
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh must come from jax.make_mesh, got {type(mesh).__name__}.")
-    batch, heads, seq = (
-        () if axis is None else tuple(axis) if isinstance(axis, tuple | list) else (axis,)
-        for axis in (batch_axis, head_axis, seq_axis)
-    )
+    batch, heads, seq = map(sharding.names_in, (batch_axis, head_axis, seq_axis))
     names = [*batch, *heads, *seq]
     if not set(names) <= set(mesh.axis_names) or len(set(names)) < len(names):
         raise ValueError(
@@ -98,7 +95,8 @@ def _attend(
     seq = seq if devices(seq) > 1 else ()
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
     backend = choice.resolve(options.backend, shapes)
-    local, keys = partial(choice.run, options.backend), ()
+    local = partial(choice.run, options.backend)
+    keys: _Names = ()  # the axes that split the keys
     if seq and backend is cudnn:
         if (grid.kv_heads * copies) % devices(heads + seq) == 0:
             heads, seq = heads + seq, ()  # it needs whole sequences, so trade them for heads
@@ -129,12 +127,8 @@ def _attend(
 
 
 def _only(spec: PartitionSpec, kept: _Names) -> PartitionSpec:
-    entries = (
-        () if each is None else each if isinstance(each, tuple) else (each,) for each in spec
-    )
-    return PartitionSpec(
-        *(tuple(name for name in each if name in kept) or None for each in entries)
-    )
+    entries = (tuple(name for name in sharding.names_in(each) if name in kept) for each in spec)
+    return PartitionSpec(*(names or None for names in entries))
 
 
 def _check_divides(what: str, size: int, devices: int, names: _Names) -> None:

@@ -190,7 +190,7 @@ class Problem:
             oracle.assert_close(gradient, wanted[name], self.dtype, f"gradient of {name}")
 
     def poisoned(self):
-        """The arrays with NaN in every key that nothing reads and every query that reads nothing."""
+        """The arrays, with NaN in each key that nothing reads and each query that reads nothing."""
         readable = np.broadcast_to(
             self.allowed & (self.arrays.get("bias", 0) != -np.inf), self.shape
         )

@@ -1,6 +1,7 @@
 """NVIDIA's fused kernel through `jax.nn`, for the calls on which it is known to be right."""
 
 from functools import partial
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jattn.backends.first_order import first_order
 from jattn.grid import ungroup_heads
 from jattn.mask_kinds import UNBOUNDED, Lengths, Window
 
-IMPLEMENTATION = "cudnn"
+IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"
 
 
 def refusal(call: Call) -> str | None:
@@ -123,5 +124,5 @@ def _attend(
         is_causal=causal,  # without it, a window lets later keys through
         local_window_size=None if left is None else (left, 0),
         key_value_seq_lengths=n,
-        implementation=IMPLEMENTATION,  # type: ignore[arg-type]
+        implementation=IMPLEMENTATION,
     )

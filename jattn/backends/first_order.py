@@ -63,7 +63,7 @@ def _batch(
 def _jvp(
     arrays: Sequence[Array], tangents: Sequence[Any], kernel: Kernel, traced: Any
 ) -> tuple[Array, Array]:
-    trees = []
+    trees: list[Any] = []
 
     def forward(*arrays: Array) -> tuple[Array, list[Array]]:
         output, pullback = jax.vjp(lambda *qkv: kernel(*qkv, *arrays[3:]), *arrays[:3])

@@ -75,7 +75,7 @@ class Split:
         return jnp.concatenate([kept, lax.ppermute(sent, self.names, mirror)], axis)
 
     def _rows(self, backend: Tiled, tree: Any, arrays: list[Array]) -> Rows:
-        steps = np.arange(self.steps, dtype=np.int32)
+        steps: Any = np.arange(self.steps, dtype=np.int32)  # not traced, as the rules close over it
 
         def chunk(inputs: Sequence[Squeezed], step: Array) -> Call:
             return tree.unflatten(
@@ -115,7 +115,7 @@ class Split:
         return rows(*arrays)
 
     def _pad(self, x: Array, i: int) -> Array:
-        """Pad each device's keys to whole runs. An array that has all of them gets [device, key]."""
+        """Pad each device's keys to whole runs. An array with all keys gets [device, key]."""
         if not self.by_key[i]:
             return x
         axis = self.rank - 1

@@ -27,6 +27,11 @@ def spec(shape: Shape, axes: Axes) -> PartitionSpec:
     return PartitionSpec(*(names if names and size != 1 else None for size, names in pairs))
 
 
+def names_in(entry: Any) -> tuple[str, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
 def type_spec(x: Any) -> tuple[Any, ...]:
     """How the type of an array, or of a `ShapeDtypeStruct`, says that it is split."""
     return tuple(jax.typeof(x).sharding.spec)
@@ -142,7 +147,7 @@ def _axes_in_use(arrays: Sequence[Any], mesh: Any, rank: int) -> Axes:
     axes: list[tuple[str, ...]] = [()] * rank
     for x in arrays:
         for axis, entry in enumerate(tuple(getattr(x.sharding, "spec", ()))[: rank - 1]):
-            names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+            names = names_in(entry)
             free = not axes[axis] and not any(name in used for name in names for used in axes)
             devices = math.prod(mesh.shape[name] for name in names)
             if free and x.shape[axis] != 1 and x.shape[axis] % devices == 0:

@@ -54,7 +54,9 @@ class Tiled:
     def rows(self, call: Call) -> Rows:
         arrays, tree = jax.tree.flatten(call)
         kernel = self.kernel
-        forward = None if kernel is None else lambda *xs: kernel.forward(tree.unflatten(xs))
+        forward = (
+            None if kernel is None else lambda *xs: kernel.forward(jax.tree.unflatten(tree, xs))
+        )
         output, total = _row_results(call)
         sweep = _OnlineSoftmax(tree, (output, total, total), self.choose_tile, forward, self)
         return Rows(*sweep(*arrays))
@@ -69,14 +71,14 @@ class Tiled:
         count, moving, kernel = len(arrays), tuple(tangents), self.kernel
 
         def term(allowed: Array | None, *tiles: Array) -> Arrays:
-            part, (peak, total) = tree.unflatten(tiles[:count]), tiles[count:]
+            part, (peak, total) = jax.tree.unflatten(tree, tiles[:count]), tiles[count:]
             part = part.without_unread(allowed)
             weights = jnp.exp(part.masked_scores(allowed) - peak) * (1 / _nonzero(total))
             return part.weigh_values(weights), weights.sum(-1, keepdims=True)
 
         def backward(*xs: Array) -> Arrays:
             assert kernel is not None
-            gradients = kernel.backward(tree.unflatten(xs[:count]), *xs[count:])
+            gradients = kernel.backward(jax.tree.unflatten(tree, xs[:count]), *xs[count:])
             return [gradients[i] for i in moving]
 
         sums = TileSum(tree, _row_results(call), self.choose_tile, None, term)
@@ -138,7 +140,11 @@ def merge(first: Rows, second: Rows) -> Rows:
 
 def row_tangents(rows: Rows, d_values: Array, d_weights: Array) -> tuple[Array, Array]:
     """The quotient rule: from `sum_tangents` to the tangents of the output and the total."""
-    return d_values + (-d_weights)[..., None] * rows.output, d_weights * rows.total
+    # Transposed, this sums a product. The select keeps XLA from making that one tiny matrix
+    # product per row, which takes ten times as long.
+    shift = jnp.broadcast_to(-d_weights[..., None], rows.output.shape)
+    shift = jnp.where(rows.total[..., None] == 0, 0, shift)
+    return d_values + shift * rows.output, d_weights * rows.total
 
 
 def with_sinks(rows: Rows, sinks: Array | None) -> Array:

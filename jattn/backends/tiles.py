@@ -65,7 +65,7 @@ def _even_split(length: int, side: int) -> int:
 
 
 class Squeezed:
-    """An array on its way into a loop. With its axes of size 1, XLA might copy it to reorder them."""
+    """An array on its way into a loop, where XLA might copy it to reorder axes of size 1."""
 
     def __init__(self, x: Array) -> None:
         self.shape, self.data = x.shape, x.squeeze()

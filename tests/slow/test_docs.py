@@ -1,0 +1,48 @@
+import doctest
+import importlib
+import pkgutil
+import re
+
+import jax
+import pytest
+from flax import nnx
+
+import jattn
+from tests import pages
+
+
+@pytest.mark.parametrize("page", filter(pages.blocks, pages.PAGES), ids=lambda page: page.name)
+def test_examples_in_the_manual(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pages.run(page, with_peers=False)
+
+
+def test_examples_in_docstrings():
+    names = {"jax": jax, "jnp": jax.numpy, "jattn": jattn, "nnx": nnx}
+    modules = [each.name for each in pkgutil.walk_packages(jattn.__path__, "jattn.")]
+    results = [
+        doctest.testmod(importlib.import_module(name), extraglobs=names)
+        for name in modules
+        if not name.endswith("libjattn")
+    ]
+    assert sum(result.attempted for result in results) > 20
+    assert not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(
+        r"\]\((?!http|#)([^)#\s]+)[^)]*\)",
+        re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL),
+    )
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["", "masks", "scores", "rope", "positions", "nnx", "compat", "convert", "plot", "parallel"],
+)
+def test_every_public_name_is_in_the_api_page(name):
+    page = (pages.ROOT / "docs" / "api.md").read_text()
+    module = getattr(jattn, name) if name else jattn
+    assert [each for each in module.__all__ if not re.search(rf"[`.]{each}\b", page)] == []
