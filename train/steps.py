@@ -54,7 +54,8 @@ def _score_sequence(
 
 
 def _score_batch(config: Config, params: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    return jax.vmap(functools.partial(_score_sequence, config, params))(*batch)
+    score = functools.partial(_score_sequence, config, params)
+    return jax.vmap(score)(jnp.asarray(batch.tokens), jnp.asarray(batch.scored))
 
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="state")
