@@ -13,9 +13,10 @@ from train import display
 from train.model import Transformer
 from train.tasks import Task
 
-# More would not be legible.
+# More would be hard to read, and slow to draw.
 _MAX_TOKENS = 40
-_MAX_HEADS = 8
+_MAX_HEADS = 4
+_MAX_BLOCKS = 4
 
 
 def draw_curves(rows: list[dict[str, float]], task: Task, folder: Path) -> None:
@@ -37,7 +38,7 @@ def draw_curves(rows: list[dict[str, float]], task: Task, folder: Path) -> None:
 
 
 def draw_attention(params: Any, task: Task, folder: Path) -> None:
-    """Each block's weights over the start of one held-out sequence."""
+    """The first blocks' weights over the start of one held-out sequence."""
     tokens = task.samples(1).tokens[0, :-1][:_MAX_TOKENS]
     model = Transformer(task.config, sow_weights=True)
     _, sown = jax.jit(model.apply, static_argnames="mutable")(
@@ -45,8 +46,8 @@ def draw_attention(params: Any, task: Task, folder: Path) -> None:
     )
     labels = [display.printable(task.spell(token)) for token in tokens[:, None]]
     causal = np.tri(len(tokens), dtype=bool)
-    for name, block in sown["intermediates"].items():
-        (weights,) = block["attention"]["attention_weights"]
+    for index in range(min(task.config.num_layers, _MAX_BLOCKS)):
+        (weights,) = sown["intermediates"][f"block_{index}"]["attention"]["attention_weights"]
         weights = np.asarray(weights, np.float32)[:_MAX_HEADS]
         figure = jattn.plot.heads(weights, queries=labels, keys=labels, mask=causal)
-        figure.savefig(folder / f"attention-{name.replace('_', '-')}.png")
+        figure.savefig(folder / f"attention-block-{index}.png")
