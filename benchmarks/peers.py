@@ -151,7 +151,7 @@ def _torch(name: str, attend: Callable[..., Any], case: Case, backward: bool) ->
         name,
         run,
         arrays=lambda results: [x.detach().float().cpu().numpy() for x in results],
-        wait=lambda _: device == "cuda" and torch.cuda.synchronize(),
+        wait=lambda _: torch.cuda.synchronize() if device == "cuda" else None,
     )
 
 

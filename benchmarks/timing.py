@@ -54,7 +54,7 @@ def race(
     """Each contender's median over the rounds. Taking turns spreads the machine's noise fairly."""
     _check(f"{case}, {mode}", contenders, tolerance)
     start = time.perf_counter()
-    times = []
+    times: list[list[float]] = []
     while len(times) < rounds and (len(times) < 3 or time.perf_counter() - start < RACE_SECONDS):
         times.append([_turn(each) for each in contenders])
     medians = [statistics.median(column) for column in zip(*times, strict=True)]

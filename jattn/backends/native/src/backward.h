@@ -4,15 +4,10 @@
 // dealt into `parts` shares, and round r pairs query share p with key share p + r. No two tasks of
 // a round add to the same gradient, so the sums need no copies and always run in the same order.
 
-class Backward {
+class Backward : Worker {
  public:
   Backward(const Plan& plan, Index block_tiles, Index parts)
-      : plan_(plan),
-        call_(plan.call),
-        parts_(parts),
-        scores_(plan),
-        k_(plan, K, call_.d),
-        v_(plan, V, call_.dv),
+      : Worker(plan, parts),
         d_scores_(kTileKeys, Scores::lanes(plan)),
         dk_(kTileKeys, call_.d),
         dv_(kTileKeys, call_.dv) {
@@ -83,10 +78,9 @@ class Backward {
         const Keys keys = plan_.readable(head_, spans, block_[i], j);
         if (!keys.count()) continue;
         if (!std::exchange(read, true)) {
-          k_.read(head_, j), v_.read(head_, j);
+          read_keys(j, j + 1);
           clear(dk_, tile_keys(j)), clear(dv_, tile_keys(j));
           read_.fill(false);
-          k_.prefetch(ahead_, 0, head_, j + 1), v_.prefetch(ahead_, 1, head_, j + 1);
         }
         differentiate(block_[i], keys);
       }
@@ -149,13 +143,6 @@ class Backward {
     }
   }
 
-  const Plan& plan_;
-  const Call& call_;
-  const Index parts_;
-  Head head_;
-  Prefetcher ahead_;
-  Scores scores_;
-  KeyRows k_, v_;
   Scratch d_scores_, dk_, dv_;
   std::array<bool, kTileKeys> read_;  // the keys of dk_ and dv_ that some query has read
   std::vector<Tile> block_;

@@ -1,17 +1,11 @@
 // The forward pass: online softmax over tiles of keys.
 
-class Forward {
+class Forward : Worker {
  public:
   // Each task is one block of query tiles with one of `parts` interleaved shares of the keys.
   // Part p writes its results p whole arrays after the start of Out, Peak and Total.
   Forward(const Plan& plan, Index block_tiles, Index parts)
-      : plan_(plan),
-        call_(plan.call),
-        parts_(parts),
-        scores_(plan),
-        k_(plan, K, call_.d),
-        v_(plan, V, call_.dv),
-        finished_(Scores::lanes(plan), call_.dv) {
+      : Worker(plan, parts), finished_(Scores::lanes(plan), call_.dv) {
     block_.reserve(block_tiles);
     for (Index i = 0; i < block_tiles; ++i) block_.emplace_back(plan);
   }
@@ -31,10 +25,7 @@ class Forward {
       for (Index i = 0; i < count; ++i) {
         const Keys keys = plan_.readable(head_, spans, block_[i], j);
         if (!keys.count()) continue;
-        if (!std::exchange(read, true)) {
-          k_.read(head_, j), v_.read(head_, j);
-          k_.prefetch(ahead_, 0, head_, j + parts_), v_.prefetch(ahead_, 1, head_, j + parts_);
-        }
+        if (!std::exchange(read, true)) read_keys(j, j + parts_);
         attend(block_[i], keys);
       }
     }
@@ -125,13 +116,6 @@ class Forward {
     }
   }
 
-  const Plan& plan_;
-  const Call& call_;
-  const Index parts_;
-  Head head_;
-  Prefetcher ahead_;
-  Scores scores_;
-  KeyRows k_, v_;
   Scratch finished_;
   std::vector<Tile> block_;
 };

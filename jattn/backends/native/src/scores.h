@@ -181,3 +181,28 @@ class Scores : public Scratch {
   bool unread_[kTileKeys];
   Index unread_count_ = 0;
 };
+
+// What one thread keeps from task to task, in either pass.
+class Worker {
+ protected:
+  Worker(const Plan& plan, Index parts)
+      : plan_(plan),
+        call_(plan.call),
+        parts_(parts),
+        scores_(plan),
+        k_(plan, K, call_.d),
+        v_(plan, V, call_.dv) {}
+
+  void read_keys(Index key_tile, Index next) {
+    k_.read(head_, key_tile), v_.read(head_, key_tile);
+    k_.prefetch(ahead_, 0, head_, next), v_.prefetch(ahead_, 1, head_, next);
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  const Index parts_;
+  Head head_;
+  Prefetcher ahead_;
+  Scores scores_;
+  KeyRows k_, v_;
+};
