@@ -16,7 +16,8 @@ from jattn.functional import (
     scaled_dot_product_attention,
     split_heads,
 )
-from jattn.layer import ProjectedContext, trace
+from jattn.inputs import ProjectedContext
+from jattn.layer import trace
 from jattn.linen import MultiHeadAttention
 from jattn.rope import Rope
 from jattn.tracing import Trace

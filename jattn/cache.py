@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array
 from jax.typing import DTypeLike
@@ -84,16 +83,17 @@ def count_new_tokens(cache: KVCache, x_shape: Shape, lengths: Any) -> Array:
     if batch != cache.lengths.shape:
         raise ValueError(
             f"x has shape {x_shape}, read as [..., seq, d_model], but the cache is for batch "
-            f"{cache.lengths.shape}. One token per example is x[:, None]."
+            f"{cache.lengths.shape}. One token per example is x[:, None], and x without a batch "
+            "needs batch=()."
         )
     counts = as_integers("lengths", seq if lengths is None else lengths)
     if counts.shape not in ((), batch):
         raise ValueError(f"lengths must have shape {batch}, one per example, got {counts.shape}.")
-    new, old = np.asarray(seq) if lengths is None else concrete(counts), concrete(cache.lengths)
+    new, old = concrete(seq if lengths is None else lengths), concrete(cache.lengths)
     if new is not None and ((new < 0) | (new > seq)).any():
         raise ValueError(f"lengths must lie between 0 and x's {seq} tokens, got {new.tolist()}.")
-    known = new is not None and old is not None and cache.window is None
-    if known and (needed := np.add(old, new)).max(initial=0) > cache.capacity:  # type: ignore[arg-type]
+    needed = None if new is None or old is None or cache.window is not None else old + new
+    if needed is not None and needed.max(initial=0) > cache.capacity:
         raise ValueError(
             f"The cache would overflow: its capacity is {cache.capacity} and the examples need "
             f"{needed.tolist()}. Give it a larger capacity, or a window so that it rolls."

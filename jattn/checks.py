@@ -1,7 +1,6 @@
 """Checks on single arguments. Each error says what came, what was expected and what to do."""
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -42,7 +41,7 @@ def as_flags(name: str, value: Any) -> Array:
             f"{name} must be boolean or integer ones and zeros, got {array.dtype}. For float ones "
             "and zeros use .astype(bool); pass values to be added to the scores as bias=."
         )
-    if (known := concrete(array)) is not None and not np.isin(known, (0, 1)).all():
+    if (known := concrete(value)) is not None and not np.isin(known, (0, 1)).all():
         raise ValueError(
             f"{name} must hold only ones and zeros, got values from {known.min()} to "
             f"{known.max()}. For token ids, write ids != pad_id."
@@ -51,9 +50,13 @@ def as_flags(name: str, value: Any) -> Array:
 
 
 def concrete(value: Any) -> np.ndarray | None:
-    """The value, where it can be looked at: not traced, and not spread over other hosts."""
-    if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
-        return None
+    """The value, where it can be looked at: not traced, and not spread over other hosts.
+
+    Give it the caller's own value. Under `jax.jit`, `jnp.asarray` makes even a constant traced.
+    """
+    for x in jax.tree.leaves(value):
+        if isinstance(x, jax.core.Tracer) or not getattr(x, "is_fully_addressable", True):
+            return None
     return np.asarray(value)
 
 
@@ -93,22 +96,4 @@ def check_fits(name: str, shape: Shape, scores: Shape) -> None:
         raise ValueError(
             f"{name} has shape {shape}, which does not broadcast to the scores' shape {scores}. "
             "Each axis must have the scores' size or size 1."
-        )
-
-
-def check_cell_function(
-    name: str, fn: Callable[..., Any], dtype: type, *arguments: jax.ShapeDtypeStruct
-) -> None:
-    """A user's `fn` gives one value of the right kind, and takes traced arrays as arguments."""
-    traced = jax.make_jaxpr(lambda *arrays: fn(*arrays))(*arguments)
-    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
-        raise TypeError(
-            f"The function given to {name} closes over a traced array, which the backends cannot "
-            f"see or differentiate. Pass it as an argument instead: {name}(fn, array)."
-        )
-    results: list[Any] = list(traced.out_avals)
-    if len(results) != 1 or results[0].shape or not jnp.issubdtype(results[0].dtype, dtype):
-        raise TypeError(
-            f"The function given to {name} must return one {dtype.__name__} scalar for one "
-            f"head, query and key, got {', '.join(map(str, results)) or 'nothing'}."
         )

@@ -55,6 +55,7 @@ def dot_product_attention(
         raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {implementation!r}.")
     query, key, value = as_qkv(query, key, value)
     q, k, v = _heads_first(*(_with_rank(4, x) for x in (query, key, value)))
+    _check_placed(mask, q, k)
     terms = [] if mask is None else [_with_rank(q.ndim, mask)]
     if is_causal:
         terms.append(masks.causal())
@@ -126,6 +127,7 @@ def flax_attention_fn(
         attn_weights_value_einsum=attn_weights_value_einsum,
     )
     q, k, v = _heads_first(*promote_dtype((query, key, value), dtype=dtype))
+    _check_placed(mask, q, k)
     if mask is not None and not isinstance(mask, masks.Mask):
         mask = _with_rank(q.ndim, as_array("mask", mask) != 0)
     if is_causal:
@@ -179,6 +181,15 @@ def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, 
             f"Got {query.shape}, {key.shape} and {value.shape}."
         ) from None
     return q, k, v
+
+
+def _check_placed(mask: Any, q: Array, k: Array) -> None:
+    parts = mask.parts() if isinstance(mask, masks.Mask) else ()
+    if q.shape[-2] != k.shape[-2] and any(part.uses_position for part in parts):
+        raise ValueError(
+            f"The mask depends on position, and nothing says where the {q.shape[-2]} queries stand "
+            f"among the {k.shape[-2]} keys. Pass an array, or call jattn.attention with q_offset."
+        )
 
 
 def _with_rank(rank: int, x: Any) -> Any:

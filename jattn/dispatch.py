@@ -86,7 +86,6 @@ def attend(q: Array, k: Array, v: Array, options: Options) -> Array:
         call = options.call(q, k, v)
         shape = (*q.shape[:-1], v.shape[-1])
         if 0 in (*shape, k.shape[-2]):
-            choice.choose(options.backend, call)  # a wrong name is an error here too
             return jnp.zeros(shape, q.dtype)
         return ungroup_heads(choice.run(options.backend, call)).astype(q.dtype)
 
@@ -116,8 +115,8 @@ class Explanation:
     Attributes:
         backend: the one that runs.
         reasons: for each other backend, why it does not.
-        skipped: the share of tiles that the mask lets it skip. None if that is not known: the
-            mask is traced, or cuDNN decides.
+        skipped: the share of tiles that the mask lets it skip. None under `jax.jit`, and for
+            cuDNN, which does not say.
     """
 
     backend: str
@@ -130,8 +129,10 @@ class Explanation:
         return "\n".join([f"{self.backend} runs{skipped}", *others])
 
 
-def explain(q: ArrayLike, k: ArrayLike, v: ArrayLike, **options: Any) -> Explanation:
+def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     """Say what `attention` would do with the same arguments, without computing it.
+
+    q, k and v may be `jax.ShapeDtypeStruct`s.
 
     >>> q = jnp.ones((2, 2048, 16))
     >>> plan = explain(q, q, q, mask=jattn.masks.causal(), backend="tiled")
@@ -139,14 +140,15 @@ def explain(q: ArrayLike, k: ArrayLike, v: ArrayLike, **options: Any) -> Explana
     ('tiled', 0.375)
     """
     checked = Options.of(**options)
-    arrays = as_qkv(q, k, v)
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
-    call = jax.eval_shape(checked.call, *arrays)
+    shapes = jax.eval_shape(
+        as_qkv, *(np.asarray(x) if isinstance(x, list) else x for x in (q, k, v))
+    )
+    call = jax.eval_shape(checked.call, *shapes)
     name, reasons = choice.choose(checked.backend, call)
     if name == "reference" or 0 in call.shape:
         return Explanation(name, reasons, 0.0)
     tile = choice.BACKENDS[name].tile(call)
-    skipped = None if tile is None else concrete(_skipped(checked, tuple(shapes), tile))
+    skipped = None if tile is None else concrete(_skipped(checked, shapes, tile))
     return Explanation(name, reasons, None if skipped is None else float(skipped.mean()))
 
 

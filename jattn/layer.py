@@ -1,110 +1,35 @@
 """The whole layer as pure functions of its settings and parameters. Both Flax layers call these."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jattn.backends import sharding
 from jattn.cache import KVCache, append
-from jattn.checks import as_array, check_floating
+from jattn.checks import as_array
 from jattn.dispatch import MAX_WEIGHT_BYTES, attend, dense_steps
 from jattn.functional import merge_heads, project_output, project_qkv, split_heads, widen
 from jattn.grid import Grid
+from jattn.inputs import Inputs, ProjectedContext, layer_call
+from jattn.mask_kinds import Window
 from jattn.options import Options
 from jattn.rope import Rope
-from jattn.settings import Params, Settings, check, from_matrices, norm_names
+from jattn.settings import PROJECTIONS, Params, Settings, check, from_matrices, norm_names
 from jattn.tracing import Trace
 
-
-class ProjectedContext(struct.PyTreeNode):
-    """A context's keys and values, from `project_context`. Pass it as `context` to reuse them."""
-
-    k: Array
-    v: Array
-    features: int = struct.field(pytree_node=False)
-
-
-class Inputs(struct.PyTreeNode):
-    x: Array
-    context: Array | ProjectedContext | None
-    positions: Array | None
-    options: Options
-    with_weights: bool = struct.field(pytree_node=False)
-
-    @property
-    def features(self) -> tuple[int, int]:
-        """Those of x and of the context."""
-        context = self.x if self.context is None else self.context
-        projected = isinstance(context, ProjectedContext)
-        return self.x.shape[-1], context.features if projected else context.shape[-1]  # type: ignore[union-attr]
-
-
-def gather_inputs(
-    settings: Settings,
-    x: ArrayLike,
-    context: Any,
-    deterministic: bool | None,
-    dropout_rng: Callable[[], Array] | None,
-    /,
-    *,
-    mask: Any = None,
-    bias: Any = None,
-    score_mod: Any = None,
-    positions: ArrayLike | None = None,
-    q_offset: ArrayLike | None = None,
-) -> Inputs:
-    """Check a call's arguments, and join them with the settings that `attention` takes."""
-    x = as_sequence("x", x)
-    if context is not None and not isinstance(context, ProjectedContext):
-        context = as_sequence("context", context)
-    if context is not None and x.size:
-        batch = (
-            context.k.shape[:-3] if isinstance(context, ProjectedContext) else context.shape[:-2]
-        )
-        if len(batch) != x.ndim - 2 or any(
-            n not in (1, m) for n, m in zip(batch, x.shape, strict=False)
-        ):
-            raise ValueError(
-                f"The context has batch axes {batch}, but x has {x.shape[:-2]}. Give it the same "
-                "ones, or size 1 for an axis along which it is shared: context[None]."
-            )
-    if positions is not None:
-        if settings.rope is None:
-            raise ValueError(
-                "positions only turn RoPE, and this layer has none. Give it rope=jattn.Rope(...). "
-                "To move the queries for masks and modifiers, pass q_offset."
-            )
-        positions = as_array("positions", positions)
-    options = {"mask": mask, "bias": bias, "score_mod": score_mod, "q_offset": q_offset}
-    if settings.dropout_rate:
-        if deterministic is None:
-            raise ValueError(
-                f"With dropout_rate={settings.dropout_rate}, say whether to drop: pass "
-                "deterministic=False in training and deterministic=True otherwise."
-            )
-        if not deterministic:
-            assert dropout_rng is not None
-            options |= {"dropout_rate": settings.dropout_rate, "rng": dropout_rng()}
-    options |= {name: getattr(settings, name) for name in ("scale", "precision", "backend")}
-    return Inputs(x, context, positions, Options.of(**options), settings.sow_weights)
-
-
-def as_sequence(name: str, value: ArrayLike) -> Array:
-    x = as_array(name, value)
-    check_floating(**{name: x})
-    if x.ndim < 2:
-        raise ValueError(f"{name} must have shape [..., seq, features], got {x.shape}.")
-    return x
+# The parameters and inputs already show these, and they may be new objects on every call.
+_SPENT = ("kernel_init", "out_kernel_init", "bias_init", "use_bias", "scale", "deterministic")
 
 
 def _jit(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile once per setting that matters to the result, however often a layer is rebuilt."""
+    """Compile once for equal settings, however often a layer is rebuilt."""
 
     @partial(jax.jit, static_argnums=0)
     @wraps(fn)
@@ -112,11 +37,9 @@ def _jit(fn: Callable[..., Any]) -> Callable[..., Any]:
         with sharding.on_mesh_of(args):
             return fn(settings, *args)
 
-    names = ("rope", "qk_norm", "norm_epsilon", "dtype", "precision", "max_weight_bytes")
-
     def call(settings: Settings, *args: Any) -> Any:
-        kept = {name: getattr(settings, name) for name in names}
-        return jitted(Settings(settings.num_heads, **kept), *args)
+        names = (field.name for field in dataclasses.fields(Settings) if field.name not in _SPENT)
+        return jitted(Settings(**{name: getattr(settings, name) for name in names}), *args)
 
     return call
 
@@ -147,11 +70,11 @@ def decode(
 
 
 @_jit
-def project_context(settings: Settings, params: Params, inputs: Inputs) -> ProjectedContext:
-    """The keys and values of `inputs.context`. `inputs.x` is empty."""
-    params, inputs = _cast(settings, params, inputs)
-    _, (_, k, v) = _heads(settings, params, inputs)
-    return ProjectedContext(k, v, inputs.features[1])
+def project_context(settings: Settings, params: Params, context: Array) -> ProjectedContext:
+    no_queries = jnp.zeros((0, params["query"]["kernel"].shape[0]), context.dtype)
+    inputs = Inputs(no_queries, context, None, None, Options.of(q_offset=0), with_weights=False)
+    _, (_, k, v) = _heads(settings, *_cast(settings, params, inputs))
+    return ProjectedContext(k, v, context.shape[-1])
 
 
 @_jit
@@ -162,8 +85,7 @@ def trace_layer(settings: Settings, params: Params, inputs: Inputs) -> Trace:
     allowed, masked, weights, outputs = dense_steps(q, k, v, options, settings.max_weight_bytes)
     raw = options.replace(scale=1.0, array_scale=None).call(q, k, v).scaled_scores()
     scaled = options.call(q, k, v).scaled_scores()
-    raw, scaled = raw.reshape(weights.shape), scaled.reshape(weights.shape)
-    scores = raw, scaled, allowed, masked, weights
+    scores = raw.reshape(weights.shape), scaled.reshape(weights.shape), allowed, masked, weights
     output = _project_out(settings, params, outputs)
     steps = inputs.x, *joined, q, k, v, *scores, outputs, merge_heads(outputs), output
     return Trace(*steps)
@@ -180,6 +102,7 @@ def trace(
     context: ArrayLike | None = None,
     scale: float | None = None,
     rope: Rope | None = None,
+    precision: PrecisionLike = None,
     max_weight_bytes: int = MAX_WEIGHT_BYTES,
     **options: Any,
 ) -> Trace:
@@ -191,60 +114,71 @@ def trace(
     >>> trace(jnp.ones((4, 16, 512)), w, w, w, w, num_heads=4).weights.shape
     (4, 4, 16, 16)
     """
-    settings = Settings(num_heads, scale=scale, rope=rope, max_weight_bytes=max_weight_bytes)
+    settings = Settings(
+        num_heads, scale=scale, rope=rope, precision=precision, max_weight_bytes=max_weight_bytes
+    )
     check(settings)
-    inputs = gather_inputs(settings, x, context, True, None, **options)
+    inputs = layer_call(settings, None, x, context, **options)
     matrices = (as_array("A weight matrix", w) for w in (w_q, w_k, w_v, w_o))
     return trace_layer(settings, from_matrices(num_heads, *inputs.features, *matrices), inputs)
 
 
 def _cast(settings: Settings, params: Params, inputs: Inputs) -> tuple[Params, Inputs]:
     """Bring the projections and their inputs to one type. Norms and sinks keep their own."""
-    context = None if isinstance(inputs.context, ProjectedContext) else inputs.context
-    arrays = {name: params[name] for name in ("query", "key", "value", "out")}, inputs.x, context
+    arrays = {name: params[name] for name in PROJECTIONS}, inputs.x, inputs.context
     dtype = settings.dtype or jnp.result_type(*jax.tree.leaves(arrays))
     projections, x, context = jax.tree.map(lambda array: array.astype(dtype), arrays)
-    inputs = inputs.replace(x=x, context=inputs.context if context is None else context)
-    return {**params, **projections}, inputs
+    return {**params, **projections}, inputs.replace(x=x, context=context)
 
 
-def _heads(
-    settings: Settings, params: Params, inputs: Inputs
-) -> tuple[list[Array], tuple[Array, Array, Array]]:
+def _heads(settings: Settings, params: Params, inputs: Inputs) -> tuple[list[Array], list[Array]]:
     """Q, K and V as projected, and then split into heads and ready to be compared."""
-    x, context = inputs.x, inputs.context
-    projected = context if isinstance(context, ProjectedContext) else None
-    kernels = [params[name]["kernel"] for name in ("query", "key", "value")]
+    x, projected = inputs.x, inputs.projected
+    context = x if inputs.context is None else inputs.context
     if projected is not None:  # leaves only the queries to project
         context = jnp.zeros((0, projected.features), x.dtype)
-    matrices = (kernel.reshape(kernel.shape[0], -1) for kernel in kernels)
-    joined = list(project_qkv(x, *matrices, context, precision=settings.precision))  # type: ignore[arg-type,call-arg,misc]
-    for i, name in enumerate(("query", "key", "value")):
-        joined[i] = _add_bias(joined[i], params[name])
-    q, k, v = (split_heads(each, w.shape[1]) for each, w in zip(joined, kernels, strict=True))
+    # A NaN in masked padding would reach the parameters' gradients, as 0 * NaN. So such tokens are
+    # projected as zeros and made NaN again afterwards, for the mask to hide or not.
+    x_fine, context_fine = (_fine_tokens(each, inputs) for each in (x, context))
+    x, context = jnp.where(x_fine, x, 0), jnp.where(context_fine, context, 0)
 
+    projections = [params[name] for name in ("query", "key", "value")]
+    w_q, w_k, w_v = (jax.lax.collapse(each["kernel"], 1) for each in projections)
+    products = project_qkv(x, w_q, w_k, w_v, context, precision=settings.precision)
+    joined = list(map(_add_bias, products, projections))
+    q, k, v = map(split_heads, joined, (each["kernel"].shape[1] for each in projections))
     if settings.qk_norm:
-        norm = partial(
-            _normalize, centre=settings.qk_norm == "layer", epsilon=settings.norm_epsilon
-        )
         for_q, for_k = norm_names(settings)
-        q, k = norm(q, params[for_q]["scale"]), norm(k, params[for_k]["scale"])
+        q, k = _normalize(settings, params[for_q], q), _normalize(settings, params[for_k], k)
     if settings.rope is not None:
-        k_len = k.shape[-2] if projected is None else projected.k.shape[-2]
-        shared = inputs.context is None and inputs.positions is not None
+        k_len = (k if projected is None else projected.k).shape[-2]
         q = settings.rope(q, _query_positions(inputs, k_len))
-        k = settings.rope(k, inputs.positions if shared else jnp.arange(k.shape[-2]))  # type: ignore[arg-type]
+        k = settings.rope(k, _key_positions(inputs, k.shape[-2]))
+
+    pairs = (q, x_fine), (k, context_fine), (v, context_fine)
+    heads = [jnp.where(fine[..., None, :, :], each, jnp.nan) for each, fine in pairs]
     if projected is not None:
-        k, v = projected.k, projected.v
-        joined[1:] = merge_heads(k), merge_heads(v)
-    return joined, (q, k, v)
+        _check_projected(projected, k, v)
+        heads[1:] = projected.k, projected.v
+        joined[1:] = merge_heads(projected.k), merge_heads(projected.v)
+    return joined, heads
+
+
+def _fine_tokens(x: Array, inputs: Inputs) -> Array:
+    """[..., seq, 1]: the finite tokens. Plain self-attention has no padding to look for."""
+    options = inputs.options
+    parts = () if options.mask is None else options.mask.parts()
+    others = (inputs.context, options.bias, options.q_offset)
+    if all(isinstance(part, Window) for part in parts) and all(each is None for each in others):
+        return jnp.ones((1,) * x.ndim, bool)
+    return jnp.isfinite(x).all(-1, keepdims=True)
 
 
 def _query_positions(inputs: Inputs, k_len: int) -> Array:
     if inputs.positions is not None:
         return inputs.positions
     batch, q_len, offset = inputs.x.shape[:-2], inputs.x.shape[-2], inputs.options.q_offset
-    if offset is None and q_len not in (0, k_len):
+    if offset is None and q_len != k_len:
         raise ValueError(
             f"There are {q_len} queries and {k_len} keys, so RoPE needs to know where the queries "
             "stand. Pass q_offset (0 if both start together) or positions."
@@ -252,12 +186,29 @@ def _query_positions(inputs: Inputs, k_len: int) -> Array:
     return Grid(batch, 1, 1, q_len, k_len).cells(offset).query[..., 0, 0, :, 0]
 
 
-def _normalize(x: Array, scale: Array, centre: bool, epsilon: float) -> Array:
+def _key_positions(inputs: Inputs, k_len: int) -> Array:
+    if inputs.context is None and inputs.projected is None and inputs.positions is not None:
+        return inputs.positions
+    return jnp.arange(k_len)
+
+
+def _normalize(settings: Settings, norm: Params, x: Array) -> Array:
     wide = widen(x)
-    if centre:
+    if settings.qk_norm == "layer":
         wide -= wide.mean(-1, keepdims=True)
-    wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
-    return (wide * jnp.broadcast_to(scale, x.shape)).astype(x.dtype)
+    wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + settings.norm_epsilon)
+    return (wide * jnp.broadcast_to(widen(norm["scale"]), x.shape)).astype(x.dtype)
+
+
+def _check_projected(projected: ProjectedContext, k: Array, v: Array) -> None:
+    got, own = (
+        (k.shape[-3], k.shape[-1], v.shape[-1]) for k, v in ((projected.k, projected.v), (k, v))
+    )
+    if got != own:
+        raise ValueError(
+            f"The context was projected to (num_kv_heads, d_k, d_v) = {got}, but this layer has "
+            f"{own}. Call project_context on the layer that reads it."
+        )
 
 
 def _attend(
@@ -270,17 +221,16 @@ def _attend(
     with_weights: bool,
 ) -> tuple[Array, Array | None]:
     options = options.replace(sinks=params.get("sinks"))
-    # The weights are worked out on the side, so that asking for them leaves the output as it is.
-    weights = (
-        dense_steps(q, k, v, options, settings.max_weight_bytes).weights if with_weights else None
-    )
-    return _project_out(settings, params, attend(q, k, v, options)), weights
+    y = _project_out(settings, params, attend(q, k, v, options))
+    if not with_weights:
+        return y, None
+    # Worked out on the side, so that asking for them leaves the output as it is.
+    return y, dense_steps(q, k, v, options, settings.max_weight_bytes).weights
 
 
 def _project_out(settings: Settings, params: Params, heads: Array) -> Array:
-    kernel = params["out"]["kernel"]
-    matrix = kernel.reshape(-1, kernel.shape[-1])
-    y = project_output(merge_heads(heads), matrix, precision=settings.precision)
+    w_o = jax.lax.collapse(params["out"]["kernel"], 0, 2)
+    y = project_output(merge_heads(heads), w_o, precision=settings.precision)
     return _add_bias(y, params["out"])
 
 

@@ -4,13 +4,12 @@ from functools import partial
 from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import layer, settings
 from jattn.cache import KVCache, count_new_tokens
-from jattn.layer import Inputs, ProjectedContext
+from jattn.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
 from jattn.mask_kinds import Mask
 from jattn.scores import ScoreMod
 from jattn.settings import Parameter, Params, Settings
@@ -65,73 +64,66 @@ class MultiHeadAttention(Settings, nn.Module):
         positions: ArrayLike | None = None,
         q_offset: ArrayLike | None = None,
         deterministic: bool | None = None,
+        sow_weights: bool | None = None,
     ) -> Array:
         """Attend from x, [..., seq, d_model], to `context`, by default x itself.
 
         `mask`, `bias`, `score_mod` and `q_offset` are those of `jattn.attention`. `positions`,
-        [..., seq], are x's positions for RoPE alone; a context's count from 0.
+        [..., seq], are x's positions for RoPE alone; a context's count from 0. `deterministic`
+        and `sow_weights` default to the layer's.
         """
-        options = {"mask": mask, "bias": bias, "score_mod": score_mod, "q_offset": q_offset}
-        inputs = self._inputs(x, context, deterministic, positions=positions, **options)
+        inputs = self._inputs(
+            x,
+            context,
+            mask=mask,
+            bias=bias,
+            score_mod=score_mod,
+            positions=positions,
+            q_offset=q_offset,
+            deterministic=deterministic,
+            sow_weights=sow_weights,
+        )
         y, weights = layer.apply(self, self._params(*inputs.features), inputs)
         self._sow(weights)
         return y
 
     def decode(
-        self,
-        x: ArrayLike,
-        cache: KVCache,
-        lengths: ArrayLike | None = None,
-        *,
-        mask: Mask | ArrayLike | None = None,
-        score_mod: ScoreMod | None = None,
-        positions: ArrayLike | None = None,
-        deterministic: bool | None = None,
+        self, x: ArrayLike, cache: KVCache, lengths: ArrayLike | None = None, **options: Any
     ) -> tuple[Array, KVCache]:
         """Causal attention for the next tokens: a prompt, a chunk or a single one.
 
         The first `lengths[b]` tokens of `x[b]` are real; the others are not stored and give zeros.
-        A `mask` applies on top, with the cache's slots as its keys. Dropout is off unless asked
-        for. Returns the output and the cache with the tokens added.
+        The keywords are a plain call's, less `bias` and `q_offset`. A `mask` applies on top, with
+        the cache's slots as its keys. Dropout is off unless `deterministic` is False, here or on
+        the layer. Returns the output and the cache with the tokens added.
         """
-        if deterministic is None and self.deterministic is None:
-            deterministic = True
-        options = {"mask": mask, "score_mod": score_mod, "positions": positions}
-        inputs = self._inputs(x, None, deterministic, **options)
+        inputs = self._inputs(x, None, **for_decoding(self, options))
         counts = count_new_tokens(cache, inputs.x.shape, lengths)
-        params = self._params(*inputs.features)
-        y, cache, weights = layer.decode(self, params, inputs, cache, counts)
+        y, cache, weights = layer.decode(
+            self, self._params(*inputs.features), inputs, cache, counts
+        )
         self._sow(weights)
         return y, cache
 
     def trace(
-        self,
-        x: ArrayLike,
-        context: ArrayLike | ProjectedContext | None = None,
-        *,
-        deterministic: bool | None = None,
-        **options: Any,
+        self, x: ArrayLike, context: ArrayLike | ProjectedContext | None = None, **options: Any
     ) -> Trace:
         """Like a plain call, but through the step functions, and returning every step."""
-        inputs = self._inputs(x, context, deterministic, **options)
+        inputs = self._inputs(x, context, **options)
         return layer.trace_layer(self, self._params(*inputs.features), inputs)
 
     def project_context(self, context: ArrayLike) -> ProjectedContext:
         """Work out a context's keys and values once, to pass as `context` to many calls."""
+        context = as_sequence("context", context)
         if not self.has_variable("params", "query"):
             raise ValueError("project_context needs the parameters: initialize with a plain call.")
         features = nn.unbox(self.get_variable("params", "query"))["kernel"].shape[0]
-        context = layer.as_sequence("context", context)
-        inputs = self._inputs(jnp.zeros((0, features), context.dtype), context, True)
-        return layer.project_context(self, self._params(*inputs.features), inputs)
+        return layer.project_context(self, self._params(features, context.shape[-1]), context)
 
-    def _inputs(self, x: Any, context: Any, deterministic: bool | None, **options: Any) -> Inputs:
-        deterministic = self.deterministic if deterministic is None else deterministic
-        rng = partial(self.make_rng, "dropout")
-        inputs = layer.gather_inputs(self, x, context, deterministic, rng, **options)
+    def _inputs(self, x: Any, context: Any, **options: Any) -> Inputs:
         if not self.is_mutable_collection("intermediates"):
-            return inputs.replace(with_weights=False)
-        return inputs
+            options["sow_weights"] = False
+        return layer_call(self, partial(self.make_rng, "dropout"), x, context, **options)
 
     @nn.compact
     def _params(self, features: int, context_features: int) -> Params:
@@ -149,7 +141,7 @@ class _Group(nn.Module):
     """One level of the parameter tree, such as "query"."""
 
     @nn.compact
-    def __call__(self, wanted: Params, dtype: DTypeLike, logical_axes: bool) -> Params:
+    def declare(self, wanted: Params, dtype: DTypeLike, logical_axes: bool) -> Params:
         return _declare(self, wanted, dtype, logical_axes)
 
 
@@ -160,5 +152,5 @@ def _declare(module: nn.Module, wanted: Params, dtype: DTypeLike, logical_axes: 
             init = nn.with_logical_partitioning(item.init, item.axes) if logical_axes else item.init
             params[name] = module.param(name, init, item.shape, dtype)
         else:
-            params[name] = _Group(name=name)(item, dtype, logical_axes)
+            params[name] = _Group(name=name).declare(item, dtype, logical_axes)
     return params

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jattn.checks import as_array, check_boolean, check_cell_function
+from jattn.cell_function import CellFunction
+from jattn.checks import as_array, check_boolean
 from jattn.grid import Cells, Grid, map_axes
 
 UNBOUNDED = 2**30  # wider than any sequence, yet a position can be added to it in int32
@@ -133,7 +134,7 @@ class Segments(Mask):
 class FromFn(Mask):
     uses_position: ClassVar[bool] = True
     arrays: tuple[Array, ...]
-    fn: Callable[..., Array] = struct.field(pytree_node=False)
+    fn: CellFunction = struct.field(pytree_node=False)
 
     def on_grid(self, grid: Grid) -> Mask:
         rank = len(grid.batch)
@@ -143,7 +144,7 @@ class FromFn(Mask):
             placed.append(x.reshape(*batch, 1, 1, 1, 1, *x.shape[rank:]))
         index = jax.ShapeDtypeStruct((), jnp.int32)
         examples = (jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in self.arrays)
-        check_cell_function("masks.from_fn", self.fn, jnp.bool_, index, index, index, *examples)
+        self.fn.check("masks.from_fn", jnp.bool_, index, index, index, *examples)
         return FromFn(tuple(placed), self.fn)
 
     def allows(self, cells: Cells) -> Array:

@@ -16,6 +16,7 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from jattn import mask_kinds as kinds
+from jattn.cell_function import CellFunction
 from jattn.checks import as_array, as_flags, as_integers, check_count, concrete
 from jattn.mask_kinds import Mask
 
@@ -46,10 +47,10 @@ def padding(valid: ArrayLike) -> Mask:
 
 def lengths(n: ArrayLike) -> Mask:
     """The first `n` keys. `n` is an int, or one int per example."""
-    n = as_integers("A number of keys", n)
+    counts = as_integers("A number of keys", n)
     if (known := concrete(n)) is not None and (known < 0).any():
         raise ValueError(f"A number of keys cannot be negative, got {known.min()}.")
-    return kinds.Lengths(n)
+    return kinds.Lengths(counts)
 
 
 def segments(ids: ArrayLike, kv_ids: ArrayLike | None = None) -> Mask:
@@ -69,6 +70,6 @@ def from_fn(fn: Callable[..., Any], *arrays: ArrayLike) -> Mask:
     `fn` gets scalars, and one example's part of each array. The arrays start with the batch's
     axes; give size 1 to one that all examples share.
     """
-    if not callable(fn):
-        raise TypeError(f"masks.from_fn takes a function first, got {type(fn).__name__}.")
-    return kinds.FromFn(tuple(as_array("from_fn's argument", x) for x in arrays), fn)
+    return kinds.FromFn(
+        tuple(as_array("from_fn's argument", x) for x in arrays), CellFunction.of(fn)
+    )

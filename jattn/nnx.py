@@ -1,8 +1,8 @@
 """The layer for Flax's NNX API. It owns the parameters; `jattn.layer` does the computing."""
 
+import dataclasses
 from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
@@ -10,11 +10,14 @@ from jax.typing import ArrayLike
 from jattn import layer, settings
 from jattn.cache import KVCache, count_new_tokens
 from jattn.checks import check_count
-from jattn.layer import Inputs, ProjectedContext
+from jattn.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
 from jattn.settings import Parameter, Params, Settings
 from jattn.tracing import Trace
 
 __all__ = ["MultiHeadAttention"]
+
+# The settings that are plain attributes. `sinks` is the parameter's name.
+_FIELDS = [field.name for field in dataclasses.fields(Settings) if field.name != "sinks"]
 
 
 class MultiHeadAttention(nnx.Module):
@@ -34,54 +37,53 @@ class MultiHeadAttention(nnx.Module):
         in_features: int,
         *,
         in_kv_features: int | None = None,
-        deterministic: bool | None = None,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        self.settings = Settings(num_heads, **options)
-        settings.check(self.settings)
+        given = Settings(num_heads, **options)
+        settings.check(given)
+        for name in _FIELDS:
+            value = getattr(given, name)
+            setattr(self, name, tuple(value) if isinstance(value, list) else value)
         self.in_features = in_features
         self.in_kv_features = in_features if in_kv_features is None else in_kv_features
         check_count("in_features", self.in_features)
         check_count("in_kv_features", self.in_kv_features)
-        self.deterministic = deterministic
-        self.rngs = rngs.dropout.fork() if self.settings.dropout_rate else nnx.data(None)
-        _declare(self, self._wanted(), self.settings, rngs)
+        self.rngs = rngs.dropout.fork() if given.dropout_rate else nnx.data(None)
+        _declare(self, settings.parameters(given, in_features, self.in_kv_features), given, rngs)
 
     def __call__(self, x: ArrayLike, context: Any = None, **options: Any) -> Array:
+        """Attend from x to `context`, by default x itself.
+
+        Takes `mask`, `bias`, `score_mod`, `positions`, `q_offset`, `deterministic` and
+        `sow_weights` as the linen layer does, and `rngs`.
+        """
         inputs = self._inputs(x, context, **options)
-        y, weights = layer.apply(self.settings, self._params(inputs), inputs)
+        y, weights = layer.apply(self._settings, self._params(*inputs.features), inputs)
         self._sow(weights)
         return y
 
     def decode(
-        self,
-        x: ArrayLike,
-        cache: KVCache,
-        lengths: ArrayLike | None = None,
-        *,
-        deterministic: bool | None = None,
-        **options: Any,
+        self, x: ArrayLike, cache: KVCache, lengths: ArrayLike | None = None, **options: Any
     ) -> tuple[Array, KVCache]:
-        if refused := sorted(options.keys() - {"mask", "score_mod", "positions", "rngs"}):
-            raise TypeError(f"decode takes no {', '.join(refused)}.")
-        if deterministic is None and self.deterministic is None:
-            deterministic = True
-        inputs = self._inputs(x, None, deterministic=deterministic, **options)
+        """Causal attention for the next tokens. See `jattn.MultiHeadAttention.decode`."""
+        inputs = self._inputs(x, None, **for_decoding(self._settings, options))
         counts = count_new_tokens(cache, inputs.x.shape, lengths)
-        y, cache, weights = layer.decode(self.settings, self._params(inputs), inputs, cache, counts)
+        params = self._params(*inputs.features)
+        y, cache, weights = layer.decode(self._settings, params, inputs, cache, counts)
         self._sow(weights)
         return y, cache
 
     def trace(self, x: ArrayLike, context: Any = None, **options: Any) -> Trace:
+        """Like a plain call, but through the step functions, and returning every step."""
         inputs = self._inputs(x, context, **options)
-        return layer.trace_layer(self.settings, self._params(inputs), inputs)
+        return layer.trace_layer(self._settings, self._params(*inputs.features), inputs)
 
     def project_context(self, context: ArrayLike) -> ProjectedContext:
-        context = layer.as_sequence("context", context)
-        no_queries = jnp.zeros((0, self.in_features), context.dtype)
-        inputs = self._inputs(no_queries, context, deterministic=True)
-        return layer.project_context(self.settings, self._params(inputs), inputs)
+        """Work out a context's keys and values once, to pass as `context` to many calls."""
+        context = as_sequence("context", context)
+        params = self._params(self.in_features, context.shape[-1])
+        return layer.project_context(self._settings, params, context)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Called by `nnx.view`.
@@ -92,36 +94,28 @@ class MultiHeadAttention(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
+    @property
+    def _settings(self) -> Settings:
+        fields = {name: getattr(self, name) for name in _FIELDS}
+        return Settings(**fields, sinks=hasattr(self, "sinks"))
+
     def _inputs(
-        self,
-        x: ArrayLike,
-        context: Any,
-        *,
-        deterministic: bool | None = None,
-        rngs: nnx.Rngs | None = None,
-        **options: Any,
+        self, x: ArrayLike, context: Any, *, rngs: nnx.Rngs | None = None, **options: Any
     ) -> Inputs:
-        return layer.gather_inputs(
-            self.settings,
-            x,
-            context,
-            self.deterministic if deterministic is None else deterministic,
-            self.rngs if rngs is None else rngs.dropout,
-            **options,
-        )
+        if not isinstance(rngs, nnx.Rngs | None):
+            raise TypeError(f"rngs must be an nnx.Rngs, got {type(rngs).__name__}.")
+        stream = self.rngs if rngs is None else lambda: rngs.dropout()
+        return layer_call(self._settings, stream, x, context, **options)
 
-    def _wanted(self) -> Params:
-        return settings.parameters(self.settings, self.in_features, self.in_kv_features)
-
-    def _params(self, inputs: Inputs) -> Params:
+    def _params(self, *features: int) -> Params:
         built_for = self.in_features, self.in_kv_features
-        if inputs.features != built_for:
+        if features != built_for:
             raise ValueError(
-                f"x and its context have {inputs.features} features, but the layer was built for "
+                f"x and its context have {features} features, but the layer was built for "
                 f"(in_features, in_kv_features) = {built_for}."
             )
         params = nnx.to_pure_dict(nnx.state(self, nnx.Param))
-        settings.check_parameters(params, self._wanted())
+        settings.check_parameters(params, settings.parameters(self._settings, *built_for))
         return params
 
     def _sow(self, weights: Array | None) -> None:

@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array, lax
 from jax.lax import PrecisionLike
 
+from jattn.backends import choice
 from jattn.backends.contract import Call
 from jattn.checks import as_array, as_integers, check_floating
 from jattn.dropout import Dropout
@@ -57,8 +58,7 @@ class Options(struct.PyTreeNode):
             raise ValueError(
                 f"dropout_rate={dropout_rate} needs a random key: pass rng=jax.random.key(seed)."
             )
-        if not isinstance(backend, str):
-            raise TypeError(f"backend must be a name such as 'auto', got {backend!r}.")
+        choice.check_name(backend)
         is_number = isinstance(scale, numbers.Real)
         if is_number and not np.isfinite(float(scale)):
             raise ValueError(f"scale must be finite, got {scale}.")

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from jattn.checks import as_flags, as_integers
+
 __all__ = ["from_padding", "from_segments"]
 
 
@@ -17,8 +19,7 @@ def from_padding(valid: ArrayLike) -> jax.Array:
     >>> from_padding([0, 0, 1, 1, 1]).tolist()
     [0, 0, 0, 1, 2]
     """
-    valid = _one_value_a_token(valid, "valid", "Use valid.astype(bool) if it holds 0 and 1.")
-    count = jnp.cumsum(valid != 0, axis=-1, dtype=jnp.int32)
+    count = jnp.cumsum(_per_token("valid", as_flags("valid", valid)), axis=-1, dtype=jnp.int32)
     return jnp.maximum(count - 1, 0)
 
 
@@ -30,7 +31,7 @@ def from_segments(ids: ArrayLike) -> jax.Array:
     >>> from_segments([7, 7, 7, 2, 2, 7]).tolist()
     [0, 1, 2, 0, 1, 3]
     """
-    ids = _one_value_a_token(ids, "ids", "Use ids.astype(int).")
+    ids = _per_token("ids", as_integers("ids", ids))
     axis = ids.ndim - 1
     # zeros_like carries the sharding of ids, which sorting them together needs.
     index = jnp.zeros_like(ids, jnp.int32) + jnp.arange(ids.shape[-1], dtype=jnp.int32)
@@ -41,10 +42,7 @@ def from_segments(ids: ArrayLike) -> jax.Array:
     return positions
 
 
-def _one_value_a_token(values: ArrayLike, name: str, remedy: str) -> jax.Array:
-    array = jnp.asarray(values)
-    if jnp.issubdtype(array.dtype, jnp.inexact):
-        raise TypeError(f"{name} must hold booleans or integers, got {array.dtype}. {remedy}")
+def _per_token(name: str, array: jax.Array) -> jax.Array:
     if array.ndim == 0:
         raise ValueError(
             f"{name} must have shape [..., seq], got a scalar. Give one value a token."

@@ -18,7 +18,8 @@ from flax import struct
 from jax import Array
 from jax.typing import ArrayLike
 
-from jattn.checks import as_array, check_cell_function, check_count, check_floating, concrete
+from jattn.cell_function import CellFunction
+from jattn.checks import as_array, check_count, check_floating, concrete
 from jattn.functional import widen
 from jattn.grid import Cells, Grid, map_axes
 
@@ -44,11 +45,12 @@ class ScoreMod(struct.PyTreeNode):
 
 def soft_cap(cap: ArrayLike) -> ScoreMod:
     """`cap * tanh(score / cap)`, which keeps scores between -cap and cap."""
-    cap = as_array("cap", cap) * 1.0
-    known = concrete(cap)
-    if cap.shape or (known is not None and not 0 < known < math.inf):
-        raise ValueError(f"soft_cap takes one positive, finite number, got {cap}.")
-    return SoftCap(cap)
+    array, known = as_array("cap", cap), concrete(cap)
+    if array.shape or (known is not None and not 0 < known < math.inf):
+        raise ValueError(
+            f"soft_cap takes one positive, finite number, got {cap}. For no cap, leave it out."
+        )
+    return SoftCap(array * 1.0)
 
 
 def alibi(num_heads: int) -> ScoreMod:
@@ -85,9 +87,8 @@ def from_fn(fn: Callable[..., Any], *params: Any) -> ScoreMod:
 
     `fn` gets scalars and the whole `params`, which are arrays or pytrees of arrays.
     """
-    if not callable(fn):
-        raise TypeError(f"scores.from_fn takes a function first, got {type(fn).__name__}.")
-    return FromFn(jax.tree.map(lambda x: as_array("from_fn's parameter", x), params), fn)
+    arrays = jax.tree.map(lambda x: as_array("from_fn's parameter", x), params)
+    return FromFn(arrays, CellFunction.of(fn))
 
 
 def chain(*modifiers: ScoreMod) -> ScoreMod:
@@ -155,14 +156,14 @@ class RelativeBias(ScoreMod):
 
 class FromFn(ScoreMod):
     params: tuple[Any, ...]
-    fn: Callable[..., Array] = struct.field(pytree_node=False)
+    fn: CellFunction = struct.field(pytree_node=False)
 
     def on_grid(self, grid: Grid) -> ScoreMod:
         score, index = jax.ShapeDtypeStruct((), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
         params = jax.tree.map(_widen_floats, self.params)
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
         arguments = (score, index, index, index, *shapes)
-        check_cell_function("scores.from_fn", self.fn, jnp.floating, *arguments)
+        self.fn.check("scores.from_fn", jnp.floating, *arguments)
         return FromFn(jax.tree.map(grid.shared, params), self.fn)
 
     def modify(self, scores: Array, cells: Cells) -> Array:

@@ -11,6 +11,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
+from jattn.backends import choice
 from jattn.checks import Shape, check_count
 from jattn.dispatch import MAX_WEIGHT_BYTES
 from jattn.options import check_dropout_rate
@@ -46,6 +47,7 @@ class Settings:
     precision: PrecisionLike = None
     backend: str = "auto"
     kernel_init: Initializer = _LECUN_NORMAL
+    _: dataclasses.KW_ONLY
     out_kernel_init: Initializer | None = None
     bias_init: Initializer = jax.nn.initializers.zeros
     sinks: bool = False
@@ -72,6 +74,9 @@ def check(settings: Settings) -> None:
             f"num_kv_heads={settings.num_kv_heads}."
         )
     check_dropout_rate(settings.dropout_rate)
+    choice.check_name(settings.backend)
+    if not settings.norm_epsilon >= 0:
+        raise ValueError(f"norm_epsilon must be 0 or more, got {settings.norm_epsilon}.")
     biased = settings.use_bias
     if not isinstance(biased, bool) and not (
         isinstance(biased, tuple | list) and set(biased) <= set(PROJECTIONS)
@@ -113,7 +118,7 @@ def parameters(settings: Settings, features: int, context_features: int) -> dict
         matrix = math.prod(inputs.values()), math.prod(outputs.values())
 
         def as_matrix(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
-            return init(key, matrix, dtype).reshape(shape)  # so that fan-in comes out right
+            return _reshape(init(key, matrix, dtype), shape)  # so that fan-in comes out right
 
         axes = inputs | outputs
         tree = {"kernel": Parameter(tuple(axes.values()), as_matrix, tuple(axes))}
@@ -133,6 +138,13 @@ def parameters(settings: Settings, features: int, context_features: int) -> dict
     if settings.sinks:
         tree["sinks"] = Parameter((heads,), jax.nn.initializers.zeros, ("heads",))
     return tree
+
+
+def _reshape(value: Any, shape: Shape) -> Any:
+    """Also inside the boxes that Flax's `with_partitioning` puts around an initializer's value."""
+    if hasattr(value, "raw_value"):
+        return dataclasses.replace(value, raw_value=value.raw_value.reshape(shape))
+    return jax.tree.map(lambda x: x.reshape(shape), value)
 
 
 def from_matrices(

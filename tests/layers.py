@@ -47,7 +47,7 @@ class Nnx(Linen):
         nnx.update(self.module, self.params)
 
     def __call__(self, *args, method="__call__", seed=0, **options):
-        if self.module.settings.dropout_rate:
+        if self.module.dropout_rate:
             options["rngs"] = nnx.Rngs(dropout=seed)
         call = nnx.capture(
             lambda module: getattr(module, method)(*args, **options), nnx.Intermediate

@@ -99,7 +99,7 @@ def test_explain_counts_the_skipped_tiles(mask, share):
 
 
 def test_explain_gives_a_reason_for_every_other_backend():
-    small, large = np.zeros((2, 16, 8), "f4"), np.zeros((2, 32768, 8), "f4")
+    small, large = np.zeros((2, 16, 8), "f4"), jax.ShapeDtypeStruct((2, 32768, 8), "f4")
     assert jattn.explain(small, small, small, score_mod=scores.alibi(2)).backend == "reference"
     plan = jattn.explain(large, large, large, score_mod=scores.alibi(2))
     assert plan.backend == "tiled"

@@ -58,6 +58,17 @@ def layer(request):
     chunk=3,
     seed=1,
 )
+@example(
+    backend="reference",
+    kv_heads=2,
+    rope=False,
+    alibi=False,
+    sinks=False,
+    window=3,
+    spare=1,
+    chunk=2,
+    seed=2,
+)
 def test_any_split_equals_the_full_pass(
     backend, kv_heads, rope, alibi, sinks, window, spare, chunk, seed
 ):
@@ -99,6 +110,12 @@ def test_prefill_then_steps_with_left_padding(layer):
     first, cache = layer(X[:, :12], empty(13), mask=masks.padding(valid), method="decode")
     last, cache = layer(X[:, 12:], cache, mask=masks.padding(valid), method="decode")
     oracle.assert_close(jnp.concatenate([first, last], 1), full)
+
+
+def test_positions_reach_rope(layer):
+    positions = np.arange(13) * 3 % 7
+    y, _ = layer(X, empty(13), positions=positions, method="decode")
+    oracle.assert_close(y, layer(X, mask=masks.causal(), positions=positions))
 
 
 def test_as_a_scan_carry_and_under_vmap():

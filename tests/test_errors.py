@@ -93,8 +93,25 @@ def test_a_mask_does_not_grow_the_batch(mask):
     ],
 )
 def test_bad_masks_and_modifiers(make, error, message):
-    with pytest.raises(error, match=message):
-        make()
+    for run in (make, jax.jit(make)):
+        with pytest.raises(error, match=message):
+            run()
+
+
+def test_a_function_sees_the_present_values_of_its_variables():
+    def near(head, query, key):
+        return abs(query - key) <= width
+
+    v = np.eye(4, dtype="f4")[None]
+    for width in (0, 2):
+        weights = jattn.attention(v, v, v, mask=masks.from_fn(near))
+        assert (weights[0, 0] > 0).sum() == width + 1
+
+
+def test_a_drop_in_does_not_guess_where_the_queries_stand():
+    for attend in (jattn.compat.dot_product_attention, jattn.compat.flax_attention_fn):
+        with pytest.raises(ValueError, match=r"jattn\.attention with q_offset"):
+            attend(X[:, :1], X, X, mask=masks.causal())
 
 
 def test_a_closed_over_tracer_is_named(backend):

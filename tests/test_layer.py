@@ -79,6 +79,8 @@ def test_a_context_projected_once_gives_the_same(build):
     oracle.assert_close(layer(X[:, 4:], projected, q_offset=4), whole[:, 4:])
     with pytest.raises(ValueError, match="q_offset"):
         layer(X, projected)
+    with pytest.raises(ValueError, match="layer that reads it"):
+        build(12, 10, num_heads=3, num_kv_heads=1)(X, projected)
 
 
 def test_left_padding_changes_nothing(build):
@@ -87,6 +89,47 @@ def test_left_padding_changes_nothing(build):
     positions = jattn.positions.from_padding(valid)
     y = layer(padded, mask=masks.causal() & masks.padding(valid), positions=positions)
     oracle.assert_close(y[2:], layer(X[0, 2:], mask=masks.causal()))
+
+
+@pytest.mark.parametrize("cross", [False, True])
+def test_nan_in_masked_padding_stays_out_of_the_gradients(cross):
+    layer = layers.Linen(12, num_heads=3, use_bias=True, qk_norm=True)
+    valid = np.arange(7) < 4
+    mask = masks.padding(valid) if cross else masks.padding(valid) & valid[:, None]
+
+    @jax.jit
+    @jax.value_and_grad
+    def gradients(params, padded, mask):
+        inputs = (X, padded) if cross else (padded,)
+        return layer.module.apply({"params": params}, *inputs, mask=mask).var()
+
+    poisoned = np.where(valid[:, None], X, np.nan)
+    jax.tree.map(oracle.assert_close, *(gradients(layer.params, x, mask) for x in (poisoned, X)))
+    assert np.isnan(gradients(layer.params, poisoned, jax.tree.map(np.ones_like, mask))[0])
+
+
+def test_norm_epsilon(build):
+    layer = build(12, num_heads=3, qk_norm=True, norm_epsilon=1e12)
+    oracle.assert_close(layer(X), layers.expected(layer.params, X, scale=0))
+
+
+def test_weights_can_be_sown_for_one_call(build):
+    layer = build(12, num_heads=3)
+    layer(X)
+    assert layer.sown is None
+    layer(X, sow_weights=True)
+    assert layer.sown[0].shape == (2, 3, 7, 7)
+
+
+def test_partitioned_initializers():
+    init, names = jax.nn.initializers.normal(), (None, "model", None)
+    variables = jattn.MultiHeadAttention(3, kernel_init=nn.with_partitioning(init, names)).init(
+        KEY, X
+    )
+    assert nn.get_partition_spec(variables)["params"]["key"]["kernel"] == jax.P(*names)
+    boxed = nnx.with_partitioning(init, names, eager_sharding=False)
+    module = jattn.nnx.MultiHeadAttention(3, 12, kernel_init=boxed, rngs=nnx.Rngs(0))
+    assert (module.key.kernel.shape, module.key.kernel.out_sharding) == ((12, 3, 4), names)
 
 
 def test_dropout_acts_only_when_asked_and_keeps_the_mask(build):
@@ -110,6 +153,9 @@ def test_nnx_dropout_follows_the_mode():
     assert not np.allclose(call(module), call(module))
     view = nnx.view(module, deterministic=True)
     module.eval()
+    np.testing.assert_array_equal(call(module), call(view))
+    module.train()
+    module.dropout_rate = 0.0
     np.testing.assert_array_equal(call(module), call(view))
 
 
@@ -206,6 +252,7 @@ def test_weights_beyond_the_limit_are_refused_unbuilt(build):
         ({}, {"x": X.astype(int)}, TypeError, "float32"),
         ({}, {"x": X[0, 0]}, ValueError, "seq, features"),
         ({}, {"x": X[..., :9]}, ValueError, "feature"),
+        ({}, {"context": masks.causal()}, TypeError, "mask="),
         ({}, {"context": X[0]}, ValueError, "context"),
     ],
 )

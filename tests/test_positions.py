@@ -25,4 +25,4 @@ def test_floats_and_scalars_are_refused(helper):
     with pytest.raises(TypeError, match="astype"):
         helper(np.ones(3))
     with pytest.raises(ValueError, match="seq"):
-        helper(3)
+        helper(1)

@@ -24,11 +24,14 @@ CPU_KEYS = 512
 ACCELERATOR_SCORE_BYTES = 2**30
 
 
+def check_name(name: Any) -> None:
+    known = ["auto", *BACKENDS]
+    if name not in known:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, known))}, got {name!r}.")
+
+
 def choose(name: str, call: Call) -> tuple[str, dict[str, str]]:
     """The backend that runs, and why each other one does not."""
-    if name != "auto" and name not in BACKENDS:
-        known = ", ".join(map(repr, ["auto", *BACKENDS]))
-        raise ValueError(f"backend must be one of {known}, got {name!r}.")
     refusals = {each: backend.refusal(call) for each, backend in BACKENDS.items()}
     if name == "auto":
         refusals["reference"] = _too_large_for_reference(call)

@@ -136,8 +136,15 @@ class Tiling:
         if call.mask is None and call.bias is None and not (self._ragged(-2) or self._ragged(-1)):
             return lax.fori_loop(jnp.int32(0), jnp.int32(self.counts[-1]), unmasked, state)
         full, needed = self.plan(call, row)
-        state = _over_chosen(full, unmasked, state)
-        return _over_chosen(needed & ~full, masked, state)
+        if self.counts[-1] == 1:  # not worth compiling both loops for
+            count = needed.sum(dtype=jnp.int32)
+            return lax.fori_loop(count * 0, count, masked, state)
+        order = jnp.argsort(jnp.where(full, 0, jnp.where(needed, 1, 2)), stable=True).astype(
+            jnp.int32
+        )
+        middle, end = full.sum(dtype=jnp.int32), needed.sum(dtype=jnp.int32)
+        state = lax.fori_loop(middle * 0, middle, lambda i, state: unmasked(order[i], state), state)
+        return lax.fori_loop(middle, end, lambda i, state: masked(order[i], state), state)
 
     def plan(self, call: Call, row: Index) -> tuple[Array, Array]:
         """For each tile of a row: is it full, and is it needed at all?"""
@@ -185,9 +192,3 @@ class Tiling:
             if x.shape[axis] > self.tile[axis]:
                 starts[axis], sizes[axis] = number * self.tile[axis], self.tile[axis]
         return starts, sizes
-
-
-def _over_chosen(chosen: Array, visit: Callable[[Array, State], State], state: State) -> State:
-    columns = jnp.argsort(~chosen, stable=True).astype(jnp.int32)
-    count = chosen.sum(dtype=jnp.int32)
-    return lax.fori_loop(count * 0, count, lambda i, state: visit(columns[i], state), state)

@@ -1,5 +1,6 @@
 """The record that every converter returns, and the step that fills it from joined matrices."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jattn.linen import MultiHeadAttention
 from jattn.masks import Mask
-from jattn.scores import ScoreMod
+from jattn.scores import ScoreMod, chain
 from jattn.settings import PROJECTIONS
 
 
@@ -33,13 +34,14 @@ class Converted:
     mask: Mask | None = None
     score_mod: ScoreMod | None = None
 
-    def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> Any:
-        """Calls `module.apply` with the layer's variables, modifier and mask, ANDed with `mask`."""
-        if self.mask is not None:
-            mask = self.mask if mask is None else self.mask & mask
-        return self.module.apply(
-            self.variables, *inputs, mask=mask, score_mod=self.score_mod, **options
-        )
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """Calls `module.apply`, with its own mask and modifier ahead of any that are given."""
+        if options.get("method") != "project_context":
+            for name, join in (("mask", operator.and_), ("score_mod", chain)):
+                own, given = getattr(self, name), options.get(name)
+                if own is not None:
+                    options[name] = own if given is None else join(own, given)
+        return self.module.apply(self.variables, *inputs, **options)
 
 
 class Linear(NamedTuple):
