@@ -12,6 +12,9 @@ from tests.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
 # The suite's time goes into compiling small programs that run once.
 if not os.environ.get("JATTN_OPTIMIZE"):
     jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__ < (0, 11):  # compiles three times as fast; later releases lack the flag
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, not TF32
 
 settings.register_profile(

@@ -9,6 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jattn
 from jattn import masks
+from jattn.backends import sharding
 from tests import layers, oracle
 from tests.problems import Problem, normal
 
@@ -71,6 +72,11 @@ def test_sharded_groups_of_heads(backend, kind):
     check(backend, kind, P("data", "model"), Problem(batch=8, kv_heads=2), data=2, model=2)
 
 
+def test_an_accelerators_tiles_need_no_partitioning_rule(monkeypatch):
+    monkeypatch.setattr(sharding, "may_be_split_by_compiler", lambda mesh: False)
+    check("wide-tiles", "auto", P("data", "model"), Problem(batch=8, kv_heads=2), data=2, model=2)
+
+
 @pytest.mark.usefixtures("cudnn_values")
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map", "explicit vmap"])
 def test_the_cudnn_adapter(kind):
@@ -104,8 +110,8 @@ def test_shared_parameters_sum_their_gradients_over_devices(kind):
 
 
 def test_shardings_that_only_jit_knows_of():
-    q, sharding = normal(0, 8, 2, 600, 4), NamedSharding(mesh_of("auto", data=4), P("data"))
-    attend = jax.jit(lambda q: jattn.attention(q, q, q), in_shardings=sharding)
+    q, by_batch = normal(0, 8, 2, 600, 4), NamedSharding(mesh_of("auto", data=4), P("data"))
+    attend = jax.jit(lambda q: jattn.attention(q, q, q), in_shardings=by_batch)
     assert "all-gather" not in attend.lower(q).compile().as_text()
     oracle.assert_close(attend(q), oracle.attention(q, q, q)[0])
     assert "custom_call @jattn" not in attend.trace(q).lower(lowering_platforms=("cuda",)).as_text()

@@ -10,8 +10,10 @@ from flax import nnx
 import jattn
 from tests import pages
 
+WITH_EXAMPLES = [page for page in pages.PAGES if pages.blocks(page)]
 
-@pytest.mark.parametrize("page", filter(pages.blocks, pages.PAGES), ids=lambda page: page.name)
+
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_in_the_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pages.run(page, with_peers=False)
