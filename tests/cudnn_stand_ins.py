@@ -9,7 +9,15 @@ from jattn.backends import cudnn
 @pytest.fixture
 def cudnn_values(monkeypatch):
     """The real kernel where there is one, and else JAX's XLA implementation of the same call."""
+    attend = cudnn._attend
+
+    def in_float32(scale, causal, left, q, k, v, *lengths):
+        """cuDNN adds in float32, and XLA's would add gradients in half precision."""
+        wide = (x.astype("f4") for x in (q, k, v))
+        return attend(scale, causal, left, *wide, *lengths).astype(q.dtype)
+
     if cudnn.device_refusal():
+        monkeypatch.setattr(cudnn, "_attend", in_float32)
         monkeypatch.setattr(cudnn, "device_refusal", lambda: None)
         monkeypatch.setattr(cudnn, "IMPLEMENTATION", "xla")
     with jax.default_matmul_precision("default"):  # also keeps these traces apart in jit's cache

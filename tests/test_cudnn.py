@@ -28,8 +28,6 @@ Q, K, V = normal(0, 3, 2, 4, 10, 8, dtype=jnp.bfloat16)
 )
 def test_matches_the_oracle(options):
     problem = Problem(**SUITABLE | options)
-    if problem.dtype == np.float16 and jax.default_backend() == "cpu":
-        pytest.skip("jax.nn has no float16 attention on a CPU")
     if problem.batch == 40:
         assert not problem.allowed.any((1, 2, 3)).all(), "some example should be empty"
     problem.check(problem.poisoned(), backend="cudnn")
