@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
@@ -10,7 +11,6 @@ from jax.typing import DTypeLike
 from jattn import masks
 from jattn.backends.sharding import on_shards
 from jattn.checks import Shape, as_integers, check_count, check_floating, concrete
-from jattn.grid import map_axes
 from jattn.mask_kinds import Dense, Lengths, Padding, Segments, intersect
 from jattn.options import Options
 
@@ -140,12 +140,18 @@ def _positions(cache: KVCache) -> Array:
 
 
 def _write(stored: Array, new: Array, slots: Array) -> Array:
-    def one_head(stored: Array, new: Array, slots: Array) -> Array:
-        return stored.at[slots].set(new, mode="drop")
+    """Put the new rows in their slots, and drop those whose slot is the capacity."""
 
-    rank = stored.ndim - 1
+    def one_example(stored: Array, new: Array, slots: Array) -> Array:
+        # One more row to drop: XLA turns a scatter of a single row into a copy of the cache.
+        slots = jnp.append(slots, stored.shape[1])
+        return stored.at[:, slots].set(jnp.pad(new, [(0, 0), (0, 1), (0, 0)]), mode="drop")
+
+    write = one_example
+    for _ in stored.shape[:-3]:
+        write = jax.vmap(write)
     arrays = stored, new, slots[..., None, :]
-    return on_shards(lambda arrays: map_axes(one_head, rank - 1)(*arrays), arrays, rank)
+    return on_shards(lambda arrays: write(*arrays), arrays, stored.ndim - 1)
 
 
 def _check_fits(cache: KVCache, k: Array, v: Array, options: Options) -> None:

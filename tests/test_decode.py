@@ -130,20 +130,35 @@ def test_as_a_scan_carry_and_under_vmap():
     oracle.assert_close(jax.vmap(generate)(X, empty(4, window=3)), layer(X, mask=masks.window(3)))
 
 
-@pytest.mark.parametrize("window", [None, 16383])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"window": 16383},
+        {"batch": 1},
+        {"num_kv_heads": 1},
+        {"batch": 1, "num_kv_heads": 1},
+        {"dtype": "float16"},
+        {"dtype": "bfloat16"},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("backend", ["auto", "tiled"])
 def test_a_donated_cache_is_not_copied_and_filling_it_compiles_nothing(
-    backend, window, compilations
+    backend, change, compilations
 ):
-    layer = layers.Linen(10, num_heads=4, num_kv_heads=2, d_k=64, backend=backend)
-    step = jax.jit(lambda cache: layer(X[:, :1], cache, method="decode")[1], donate_argnums=0)
-    cache = empty(16384, d_k=64, d_v=64, window=window)
+    if change.get("dtype") == "bfloat16" and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("XLA's scatter on a CPU converts the whole array to float32")
+    cache = jattn.KVCache.create(capacity=16384, d_k=64, **{"batch": 3, "num_kv_heads": 2} | change)
+    batch, kv_heads = cache.k.shape[:2]
+    layer = layers.Linen(10, num_heads=4, num_kv_heads=kv_heads, d_k=64, backend=backend)
+    step = jax.jit(lambda cache: layer(X[:batch, :1], cache, method="decode"), donate_argnums=0)
     if jax.default_backend() == "cpu":
         assert step.lower(cache).compile().memory_analysis().temp_size_in_bytes < cache.k.nbytes / 8
     address = cache.k.unsafe_buffer_pointer()
-    cache = step(cache)
+    _, cache = step(cache)
     compilations.clear()
-    cache = step(step(cache))
+    _, cache = step(step(cache)[1])
     assert not compilations
     assert cache.k.unsafe_buffer_pointer() == address
 

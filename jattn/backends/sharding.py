@@ -47,7 +47,7 @@ def on_shards(fn: Callable[[Any], Any], arrays: Any, rank: int) -> Any:
     if not sharded:
         return fn(arrays)
     mesh = sharded[0].mesh
-    axes = _axes_in_use(types, mesh, rank)
+    axes = _axes_in_use([x.shape for x in types], [x.sharding.spec for x in types], mesh, rank)
     specs = jax.tree.map(lambda x: spec(x.shape, axes), arrays)
     arrays = jax.tree.map(lambda x, s: jax.reshard(x, NamedSharding(mesh, s)), arrays, specs)
     return jax.shard_map(
@@ -81,39 +81,50 @@ def partitioned(
     fn: Callable[..., list[Array]], arrays: Sequence[Any], results: Sequence[Any], rank: int
 ) -> Callable[..., list[Array]]:
     """Teach XLA to split `fn`, whose loops and foreign calls it would otherwise gather for."""
+    # The arrays go in without the axes of size 1 that the grid gave them, after the heads' axis.
+    # XLA would copy them, a whole cache too, just to reorder those.
+    added = [tuple(i for i in range(rank - 3, x.ndim) if x.shape[i] == 1) for x in arrays]
 
-    def partition(mesh: Any, arrays: Any, results: Any) -> tuple[Any, ...]:
-        axes = _axes_in_use(arrays, mesh, rank)
+    def restored(*squeezed: Array) -> list[Array]:
+        return fn(*map(lax.expand_dims, squeezed, added))
+
+    def partition(mesh: Any, squeezed: Any, results: Any) -> tuple[Any, ...]:
+        specs = [list(getattr(x.sharding, "spec", ())) for x in squeezed]
+        for entries, missing in zip(specs, added, strict=True):
+            for axis in missing:
+                entries.insert(axis, None)
+        axes = _axes_in_use([x.shape for x in arrays], specs, mesh, rank)
 
         def local(*shards: Array) -> list[Array]:
-            parts = fn(*shards)
+            parts = restored(*shards)
             for i, result in enumerate(results):
                 pairs = zip(result.shape, axes, strict=False)
                 summed = tuple(name for size, names in pairs if size == 1 for name in names)
                 parts[i] = lax.psum(parts[i], summed)
             return parts
 
-        def sharding(x: Any) -> NamedSharding:
-            return NamedSharding(mesh, spec(x.shape, axes))
+        def sharding(x: Any, without: Shape = ()) -> NamedSharding:
+            entries = (each for i, each in enumerate(spec(x.shape, axes)) if i not in without)
+            return NamedSharding(mesh, PartitionSpec(*entries))
 
-        return mesh, local, [sharding(x) for x in results], tuple(sharding(x) for x in arrays)
+        return mesh, local, list(map(sharding, results)), tuple(map(sharding, arrays, added))
 
     whole: list[str] = []
 
-    def factors(x: Any) -> str:
+    def factors(x: Any, without: Shape = ()) -> str:
         names = []
         for axis, size in enumerate(x.shape):
             if axis < rank - 1 and size != 1:
                 names.append(f"grid{axis}")
-            else:
+            elif axis not in without:
                 whole.append(f"whole{len(whole)}")
                 names.append(whole[-1])
         return " ".join(names)
 
-    rule = f"{', '.join(map(factors, arrays))} -> {', '.join(map(factors, results))}"
-    split = custom_partitioning(lambda *arrays: jax.jit(fn)(*arrays))  # jit hides its constants
+    rule = f"{', '.join(map(factors, arrays, added))} -> {', '.join(map(factors, results))}"
+    split = custom_partitioning(lambda *xs: jax.jit(restored)(*xs))  # jit hides its constants
     split.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
-    return split
+    return lambda *xs: split(*map(lax.squeeze, xs, added))
 
 
 def varying_alike(arrays: Any, like: Any = ()) -> Any:
@@ -142,14 +153,14 @@ def full(shape: Shape, value: float, dtype: Any, like: Sequence[Array]) -> Array
     return varying_alike(jnp.full(shape, value, dtype), like)
 
 
-def _axes_in_use(arrays: Sequence[Any], mesh: Any, rank: int) -> Axes:
-    """How the arrays are split now. Where they disagree, the first one wins."""
+def _axes_in_use(shapes: Sequence[Shape], specs: Sequence[Any], mesh: Any, rank: int) -> Axes:
+    """How some arrays are split now. Where they disagree, the first one wins."""
     axes: list[tuple[str, ...]] = [()] * rank
-    for x in arrays:
-        for axis, entry in enumerate(tuple(getattr(x.sharding, "spec", ()))[: rank - 1]):
+    for shape, entries in zip(shapes, specs, strict=True):
+        for axis, entry in enumerate(tuple(entries)[: rank - 1]):
             names = names_in(entry)
             free = not axes[axis] and not any(name in used for name in names for used in axes)
             devices = math.prod(mesh.shape[name] for name in names)
-            if free and x.shape[axis] != 1 and x.shape[axis] % devices == 0:
+            if free and shape[axis] != 1 and shape[axis] % devices == 0:
                 axes[axis] = names
     return tuple(axes)

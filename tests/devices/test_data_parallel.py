@@ -127,3 +127,13 @@ def test_the_layer_and_its_cache(kind):
     oracle.assert_close(y, layer(x, mask=masks.causal()))
     assert cache.k.sharding.is_equivalent_to(args[1].k.sharding, 4)
     oracle.assert_close(layer(args[0], mask=masks.causal(), method="trace").output, y)
+
+
+@pytest.mark.parametrize(("batch", "kv_heads"), [(3, 2), (1, 2), (3, 1)])
+@pytest.mark.parametrize("backend", ["auto", "tiled"])
+def test_spare_devices_do_not_make_xla_copy_a_cache(backend, batch, kv_heads):
+    layer = layers.Linen(12, num_heads=4, num_kv_heads=kv_heads, d_k=64, backend=backend)
+    cache = jattn.KVCache.create(batch=batch, capacity=16384, num_kv_heads=kv_heads, d_k=64)
+    step = jax.jit(lambda x, cache: layer(x, cache, method="decode"), donate_argnums=1)
+    memory = step.lower(normal(0, batch, 1, 12), cache).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.k.nbytes / 8
