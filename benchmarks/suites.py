@@ -144,7 +144,7 @@ def cache(bench: Bench) -> Races:
     """a decode step of the layer with 512 tokens stored, in a full cache and a nearly empty one"""
     module, stored = jattn.MultiHeadAttention(num_heads=8), bench.length(512)
     x = jax.random.normal(jax.random.key(0), (4, stored, 512))
-    variables, token = module.init(jax.random.key(1), x[:, :1]), x[:, -1:]
+    variables = module.init(jax.random.key(1), x[:, :1])
     apply = jax.jit(functools.partial(module.apply, method="decode"))
 
     @functools.partial(jax.jit, donate_argnums=2)
@@ -152,9 +152,10 @@ def cache(bench: Bench) -> Races:
         y, cache = apply(variables, token, cache)
         return y, cache.replace(lengths=cache.lengths - 1)  # every step fills the same slot
 
-    def contender(capacity: int) -> Contender:
-        empty = jattn.KVCache.create(batch=4, capacity=capacity, num_kv_heads=8, d_k=64)
-        _, state = apply(variables, x[:, :-1], empty)
+    def contender(batch: int, capacity: int) -> Contender:
+        empty = jattn.KVCache.create(batch=batch, capacity=capacity, num_kv_heads=8, d_k=64)
+        _, state = apply(variables, x[:batch, :-1], empty)
+        token = x[:batch, -1:]
 
         def run() -> jax.Array:
             nonlocal state
@@ -163,8 +164,9 @@ def cache(bench: Bench) -> Races:
 
         return Contender(f"{capacity} slots", run)
 
-    contenders = [contender(stored), contender(32 * stored)]
-    yield race(f"layer, {stored} tokens stored", "decode", contenders, 3 * bench.rounds)
+    for batch in (1, 4):
+        contenders = [contender(batch, stored), contender(batch, 32 * stored)]
+        yield race(f"batch {batch}, {stored} tokens stored", "decode", contenders, 3 * bench.rounds)
 
 
 def _long_call(backend: str, length: int, run: bool) -> Result:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 TURN_SECONDS = 0.05  # a fast contender is called many times a turn
-RACE_SECONDS = 8.0  # a race that has taken this long ends after its third round
+ROUND_SECONDS = 0.9  # a race of slower rounds runs fewer of them, but three at least
 
 
 @dataclass
@@ -53,9 +53,9 @@ def race(
 ) -> list[Result]:
     """Each contender's median over the rounds. Taking turns spreads the machine's noise fairly."""
     _check(f"{case}, {mode}", contenders, tolerance)
-    start = time.perf_counter()
+    deadline = time.perf_counter() + rounds * ROUND_SECONDS
     times: list[list[float]] = []
-    while len(times) < rounds and (len(times) < 3 or time.perf_counter() - start < RACE_SECONDS):
+    while len(times) < rounds and (len(times) < 3 or time.perf_counter() < deadline):
         times.append([_turn(each) for each in contenders])
     medians = [statistics.median(column) for column in zip(*times, strict=True)]
     return [
