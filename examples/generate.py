@@ -53,6 +53,7 @@ class Model:
     unembedding: jax.Array
 
 
+@functools.cache
 def fetch(name: str) -> Path:
     if Path(name).is_dir() or name.startswith((".", "/")):
         return Path(name)

@@ -75,6 +75,11 @@ class KVCache(struct.PyTreeNode):
         return self.k.shape[-2]
 
 
+def head_sizes(k: Array, v: Array) -> tuple[int, int, int]:
+    """(num_kv_heads, d_k, d_v), in which stored keys and values must match their layer."""
+    return k.shape[-3], k.shape[-1], v.shape[-1]
+
+
 def count_new_tokens(cache: KVCache, x_shape: Shape, lengths: Any) -> Array:
     """How many tokens of x are real, per example. Raises if they are known not to fit."""
     if not isinstance(cache, KVCache):
@@ -147,7 +152,7 @@ def _write(stored: Array, new: Array, slots: Array) -> Array:
         slots = jnp.append(slots, stored.shape[1])
         return stored.at[:, slots].set(jnp.pad(new, [(0, 0), (0, 1), (0, 0)]), mode="drop")
 
-    write = one_example
+    write = one_example  # not through map_axes, whose squeezing makes XLA copy the cache too
     for _ in stored.shape[:-3]:
         write = jax.vmap(write)
     arrays = stored, new, slots[..., None, :]
@@ -155,7 +160,7 @@ def _write(stored: Array, new: Array, slots: Array) -> Array:
 
 
 def _check_fits(cache: KVCache, k: Array, v: Array, options: Options) -> None:
-    held, given = ((k.shape[-3], k.shape[-1], v.shape[-1]) for k, v in ((cache.k, cache.v), (k, v)))
+    held, given = head_sizes(cache.k, cache.v), head_sizes(k, v)
     if held != given:
         raise ValueError(
             f"The cache has (num_kv_heads, d_k, d_v) = {held}, but the layer makes {given}. "

@@ -19,6 +19,7 @@ from jattn.checks import as_array, as_integers
 from jattn.dispatch import attend, dense_steps
 from jattn.dropout import Dropout
 from jattn.grid import Grid, ungroup_heads
+from jattn.mask_kinds import depends_on_position
 from jattn.options import Options, as_qkv, grid_of
 
 __all__ = ["dot_product_attention", "flax_attention_fn"]
@@ -184,8 +185,7 @@ def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, 
 
 
 def _check_placed(mask: Any, q: Array, k: Array) -> None:
-    parts = mask.parts() if isinstance(mask, masks.Mask) else ()
-    if q.shape[-2] != k.shape[-2] and any(part.uses_position for part in parts):
+    if q.shape[-2] != k.shape[-2] and isinstance(mask, masks.Mask) and depends_on_position(mask):
         raise ValueError(
             f"The mask depends on position, and nothing says where the {q.shape[-2]} queries stand "
             f"among the {k.shape[-2]} keys. Pass an array, or call jattn.attention with q_offset."

@@ -12,7 +12,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jattn.backends import sharding
-from jattn.cache import KVCache, append
+from jattn.cache import KVCache, append, head_sizes
 from jattn.checks import as_array
 from jattn.dispatch import MAX_WEIGHT_BYTES, attend, dense_steps
 from jattn.functional import merge_heads, project_output, project_qkv, split_heads, widen
@@ -26,6 +26,7 @@ from jattn.tracing import Trace
 
 # The parameters and inputs already show these, and they may be new objects on every call.
 _SPENT = ("kernel_init", "out_kernel_init", "bias_init", "use_bias", "scale", "deterministic")
+_KEPT = [field.name for field in dataclasses.fields(Settings) if field.name not in _SPENT]
 
 
 def _jit(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,8 +39,7 @@ def _jit(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(settings, *args)
 
     def call(settings: Settings, *args: Any) -> Any:
-        names = (field.name for field in dataclasses.fields(Settings) if field.name not in _SPENT)
-        return jitted(Settings(**{name: getattr(settings, name) for name in names}), *args)
+        return jitted(Settings(**{name: getattr(settings, name) for name in _KEPT}), *args)
 
     return call
 
@@ -201,9 +201,7 @@ def _normalize(settings: Settings, norm: Params, x: Array) -> Array:
 
 
 def _check_projected(projected: ProjectedContext, k: Array, v: Array) -> None:
-    got, own = (
-        (k.shape[-3], k.shape[-1], v.shape[-1]) for k, v in ((projected.k, projected.v), (k, v))
-    )
+    got, own = head_sizes(projected.k, projected.v), head_sizes(k, v)
     if got != own:
         raise ValueError(
             f"The context was projected to (num_kv_heads, d_k, d_v) = {got}, but this layer has "

@@ -204,6 +204,11 @@ class Or(_Pair):
         return first | second
 
 
+def depends_on_position(*given: Any) -> bool:
+    """Does any of these masks or score modifiers read the queries' positions? None does not."""
+    return any(part.uses_position for each in given if each is not None for part in each.parts())
+
+
 def intersect(*masks: Mask | None) -> Mask | None:
     """The `&` of those that are not None."""
     result = None

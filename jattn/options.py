@@ -16,7 +16,7 @@ from jattn.checks import as_array, as_integers, check_floating
 from jattn.dropout import Dropout
 from jattn.functional import widen
 from jattn.grid import Grid
-from jattn.mask_kinds import Mask, as_mask
+from jattn.mask_kinds import Mask, as_mask, depends_on_position
 from jattn.scores import ScoreMod, as_score_mod
 
 
@@ -80,7 +80,8 @@ class Options(struct.PyTreeNode):
     def call(self, q: Array, k: Array, v: Array) -> Call:
         """Check everything against q, k and v, and lay it on their grid."""
         grid = grid_of(q, k, v)
-        if self.q_offset is None and grid.q_len != grid.k_len and self._uses_position():
+        unplaced = self.q_offset is None and grid.q_len != grid.k_len
+        if unplaced and depends_on_position(self.mask, self.score_mod):
             raise ValueError(
                 f"There are {grid.q_len} queries and {grid.k_len} keys, and the mask or modifier "
                 "depends on position, so say where the queries stand: "
@@ -115,10 +116,6 @@ class Options(struct.PyTreeNode):
             precision=self.precision,
             aligned=self.key_positions is None and (self.q_offset is None or self.q_offset_is_zero),
         )
-
-    def _uses_position(self) -> bool:
-        given = (each for each in (self.mask, self.score_mod) if each is not None)
-        return any(part.uses_position for each in given for part in each.parts())
 
 
 def as_qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:

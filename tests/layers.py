@@ -20,10 +20,7 @@ def random_like(tree):
 class Linen:
     def __init__(self, features, context_features=None, **settings):
         self.module = jattn.MultiHeadAttention(**settings)
-        x, context = (
-            np.zeros((2, 1, features), "f4")[0],
-            np.zeros((1, context_features or features), "f4"),
-        )
+        x, context = (np.zeros((1, n), "f4") for n in (features, context_features or features))
         shapes = jax.eval_shape(
             lambda: self.module.init(jax.random.key(0), x, context, deterministic=True)
         )

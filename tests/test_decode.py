@@ -149,7 +149,7 @@ def test_a_donated_cache_is_not_copied_and_filling_it_compiles_nothing(
 ):
     if change.get("dtype") == "bfloat16" and jax.__version_info__ < (0, 11, 2):
         pytest.skip("XLA's scatter on a CPU converts the whole array to float32")
-    cache = jattn.KVCache.create(capacity=16384, d_k=64, **{"batch": 3, "num_kv_heads": 2} | change)
+    cache = empty(16384, d_k=64, d_v=64, **change)
     batch, kv_heads = cache.k.shape[:2]
     layer = layers.Linen(10, num_heads=4, num_kv_heads=kv_heads, d_k=64, backend=backend)
     step = jax.jit(lambda cache: layer(X[:batch, :1], cache, method="decode"), donate_argnums=0)

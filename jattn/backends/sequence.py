@@ -19,7 +19,7 @@ from jattn.backends.contract import Call
 from jattn.backends.tiled import Rows, Tiled, merge, row_tangents, with_sinks
 from jattn.backends.tiles import Squeezed
 from jattn.checks import Shape
-from jattn.mask_kinds import Dense, intersect
+from jattn.mask_kinds import Dense, depends_on_position, intersect
 
 _SHORTEST_RUN = 128  # tiles hold no more keys than a run, and narrower ones are slow
 _STEPS_PER_DEVICE = 4  # so a step's keys take a quarter of the memory of a device's own
@@ -55,7 +55,7 @@ class Split:
     def attend(self, backend: Tiled, call: Call) -> Array:
         arrays, tree = jax.tree.flatten(call.replace(sinks=None))
         arrays = [self._pad(x, i) for i, x in enumerate(arrays)]
-        balance = call.mask is not None and any(part.uses_position for part in call.mask.parts())
+        balance = depends_on_position(call.mask)
         if balance:
             arrays = [
                 self._trade(x) if on else x for x, on in zip(arrays, self.by_query, strict=True)
