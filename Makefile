@@ -33,6 +33,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp per extra. Installing also builds the C++ kernel.
-$(VENV)/.has-%: pyproject.toml setup.py $(wildcard jattn/backends/native/src/*) | $(BIN)/python
+$(VENV)/.has-%: pyproject.toml setup.py $(wildcard jattn/_backends/native/src/*) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@touch $@

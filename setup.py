@@ -9,7 +9,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-SOURCES = Path("jattn/backends/native/src")
+SOURCES = Path("jattn/_backends/native/src")
 # No -march: the instruction set is chosen at run time. No -ffast-math: masks rely on infinities.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"]
 
@@ -38,7 +38,7 @@ class WheelForAnyPython(bdist_wheel):
 setup(
     ext_modules=[
         Extension(
-            "jattn.backends.native.libjattn",
+            "jattn._backends.native.libjattn",
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.cc")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             extra_compile_args=FLAGS,

@@ -16,7 +16,7 @@ import jax
 from benchmarks.peers import PEERS
 from benchmarks.suites import CPU_SUITES, SUITES, Bench
 from benchmarks.timing import Result
-from jattn.backends.native import kernel
+from jattn._backends.native import kernel
 
 ROW = "{:<42}{:<18}{:<16}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
 

@@ -1,12 +1,16 @@
 """Multi-head attention for JAX and Flax."""
 
 import importlib
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jattn import masks, parallel, positions, rope, scores
+from jattn import _moved, masks, parallel, positions, rope, scores
+from jattn._dispatch.attention import Explanation, attention, explain
+from jattn._layer.inputs import ProjectedContext
+from jattn._layer.steps import trace
+from jattn._layer.trace import Trace
 from jattn.cache import KVCache
-from jattn.dispatch import Explanation, attention, explain
 from jattn.functional import (
     attention_scores,
     masked_softmax,
@@ -16,11 +20,8 @@ from jattn.functional import (
     scaled_dot_product_attention,
     split_heads,
 )
-from jattn.inputs import ProjectedContext
-from jattn.layer import trace
 from jattn.linen import MultiHeadAttention
 from jattn.rope import Rope
-from jattn.tracing import Trace
 
 if TYPE_CHECKING:
     from jattn import compat as compat
@@ -53,8 +54,15 @@ __all__ = [
 ]
 
 
+_ON_FIRST_USE = ("compat", "convert", "nnx", "plot")  # few need them, and plot needs matplotlib
+_moved.register(sys.modules[__name__])
+
+
 def __getattr__(name: str) -> ModuleType:
-    # Imported on first use: few programs need them, and plot needs matplotlib.
-    if name in ("compat", "convert", "nnx", "plot"):
+    if name in _ON_FIRST_USE or f"jattn.{name}" in sys.modules:
         return importlib.import_module(f"jattn.{name}")
     raise AttributeError(f"module 'jattn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_ON_FIRST_USE])

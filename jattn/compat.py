@@ -14,13 +14,13 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import masks
-from jattn.backends import choice
-from jattn.checks import as_array, as_integers
-from jattn.dispatch import attend, dense_steps
-from jattn.dropout import Dropout
-from jattn.grid import Grid, ungroup_heads
-from jattn.mask_kinds import depends_on_position
-from jattn.options import Options, as_qkv, grid_of
+from jattn._core.checks import as_array, as_integers
+from jattn._core.dropout import Dropout
+from jattn._core.grid import Grid, ungroup_heads
+from jattn._dispatch import choice
+from jattn._dispatch.attention import attend, dense_steps
+from jattn._dispatch.options import Options, as_qkv, grid_of
+from jattn.masks._kinds import depends_on_position
 
 __all__ = ["dot_product_attention", "flax_attention_fn"]
 

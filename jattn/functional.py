@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import PrecisionLike
 
-from jattn.checks import check_boolean, check_fits, check_floating
+from jattn._core.checks import check_boolean, check_fits, check_floating
 
 
 def project_qkv(

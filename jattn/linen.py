@@ -1,4 +1,4 @@
-"""The layer for Flax's linen API. It owns the parameters; `jattn.layer` does the computing."""
+"""The layer for Flax's linen API. It owns the parameters; `jattn._layer.steps` does the computing."""
 
 from functools import partial
 from typing import Any
@@ -7,13 +7,13 @@ import flax.linen as nn
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn import layer, settings
+from jattn._layer import settings, steps
+from jattn._layer.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
+from jattn._layer.settings import Parameter, Params, Settings
+from jattn._layer.trace import Trace
 from jattn.cache import KVCache, count_new_tokens
-from jattn.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
-from jattn.mask_kinds import Mask
+from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
-from jattn.settings import Parameter, Params, Settings
-from jattn.tracing import Trace
 
 
 class MultiHeadAttention(Settings, nn.Module):
@@ -83,7 +83,7 @@ class MultiHeadAttention(Settings, nn.Module):
             deterministic=deterministic,
             sow_weights=sow_weights,
         )
-        y, weights = layer.apply(self, self._params(*inputs.features), inputs)
+        y, weights = steps.apply(self, self._params(*inputs.features), inputs)
         self._sow(weights)
         return y
 
@@ -99,7 +99,7 @@ class MultiHeadAttention(Settings, nn.Module):
         """
         inputs = self._inputs(x, None, **for_decoding(self, options))
         counts = count_new_tokens(cache, inputs.x.shape, lengths)
-        y, cache, weights = layer.decode(
+        y, cache, weights = steps.decode(
             self, self._params(*inputs.features), inputs, cache, counts
         )
         self._sow(weights)
@@ -110,7 +110,7 @@ class MultiHeadAttention(Settings, nn.Module):
     ) -> Trace:
         """Like a plain call, but through the step functions, and returning every step."""
         inputs = self._inputs(x, context, **options)
-        return layer.trace_layer(self, self._params(*inputs.features), inputs)
+        return steps.trace_layer(self, self._params(*inputs.features), inputs)
 
     def project_context(self, context: ArrayLike) -> ProjectedContext:
         """Work out a context's keys and values once, to pass as `context` to many calls."""
@@ -118,7 +118,7 @@ class MultiHeadAttention(Settings, nn.Module):
         if not self.has_variable("params", "query"):
             raise ValueError("project_context needs the parameters: initialize with a plain call.")
         features = nn.unbox(self.get_variable("params", "query"))["kernel"].shape[0]
-        return layer.project_context(self, self._params(features, context.shape[-1]), context)
+        return steps.project_context(self, self._params(features, context.shape[-1]), context)
 
     def _inputs(self, x: Any, context: Any, **options: Any) -> Inputs:
         if not self.is_mutable_collection("intermediates"):

@@ -1,4 +1,4 @@
-"""The layer for Flax's NNX API. It owns the parameters; `jattn.layer` does the computing."""
+"""The layer for Flax's NNX API. It owns the parameters; `jattn._layer.steps` does the computing."""
 
 import dataclasses
 from typing import Any
@@ -7,12 +7,12 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from jattn import layer, settings
+from jattn._core.checks import check_count
+from jattn._layer import settings, steps
+from jattn._layer.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
+from jattn._layer.settings import Parameter, Params, Settings
+from jattn._layer.trace import Trace
 from jattn.cache import KVCache, count_new_tokens
-from jattn.checks import check_count
-from jattn.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
-from jattn.settings import Parameter, Params, Settings
-from jattn.tracing import Trace
 
 __all__ = ["MultiHeadAttention"]
 
@@ -59,7 +59,7 @@ class MultiHeadAttention(nnx.Module):
         `sow_weights` as the linen layer does, and `rngs`.
         """
         inputs = self._inputs(x, context, **options)
-        y, weights = layer.apply(self._settings, self._params(*inputs.features), inputs)
+        y, weights = steps.apply(self._settings, self._params(*inputs.features), inputs)
         self._sow(weights)
         return y
 
@@ -70,20 +70,20 @@ class MultiHeadAttention(nnx.Module):
         inputs = self._inputs(x, None, **for_decoding(self._settings, options))
         counts = count_new_tokens(cache, inputs.x.shape, lengths)
         params = self._params(*inputs.features)
-        y, cache, weights = layer.decode(self._settings, params, inputs, cache, counts)
+        y, cache, weights = steps.decode(self._settings, params, inputs, cache, counts)
         self._sow(weights)
         return y, cache
 
     def trace(self, x: ArrayLike, context: Any = None, **options: Any) -> Trace:
         """Like a plain call, but through the step functions, and returning every step."""
         inputs = self._inputs(x, context, **options)
-        return layer.trace_layer(self._settings, self._params(*inputs.features), inputs)
+        return steps.trace_layer(self._settings, self._params(*inputs.features), inputs)
 
     def project_context(self, context: ArrayLike) -> ProjectedContext:
         """Work out a context's keys and values once, to pass as `context` to many calls."""
         context = as_sequence("context", context)
         params = self._params(self.in_features, context.shape[-1])
-        return layer.project_context(self._settings, params, context)
+        return steps.project_context(self._settings, params, context)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Called by `nnx.view`.

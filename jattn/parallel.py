@@ -10,11 +10,13 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jattn.backends import choice, cudnn, sequence, sharding
-from jattn.backends.tiled import Tiled
-from jattn.dispatch import attend
-from jattn.grid import ungroup_heads
-from jattn.options import Options, as_qkv, grid_of
+from jattn._backends import cudnn
+from jattn._backends.tiled import Tiled
+from jattn._core.grid import ungroup_heads
+from jattn._dispatch import choice
+from jattn._dispatch.attention import attend
+from jattn._dispatch.options import Options, as_qkv, grid_of
+from jattn._engine import ring, sharding
 
 __all__ = ["attention"]
 
@@ -108,7 +110,7 @@ def _attend(
                 f"must be a multiple of {devices(heads + seq)}. Use backend='auto'."
             )
     if seq and isinstance(backend, Tiled):
-        call, split = sequence.prepare(call, seq, devices(seq))
+        call, split = ring.prepare(call, seq, devices(seq))
         local, keys = partial(split.attend, backend), seq
     elif seq:
         local = backend.run

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jattn.checks import as_flags, as_integers
+from jattn._core.checks import as_flags, as_integers
 
 __all__ = ["from_padding", "from_segments"]
 

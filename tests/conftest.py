@@ -4,10 +4,10 @@ import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from jattn.backends import choice
-from jattn.backends.native import kernel
-from jattn.backends.tiled import Tiled
-from tests.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
+from jattn._backends.native import kernel
+from jattn._backends.tiled import Tiled
+from jattn._dispatch import choice
+from tests.support.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
 
 # The suite's time goes into compiling small programs that run once.
 if not os.environ.get("JATTN_OPTIMIZE"):

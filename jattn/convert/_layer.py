@@ -10,10 +10,10 @@ import numpy as np
 from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 
+from jattn._layer.settings import PROJECTIONS
 from jattn.linen import MultiHeadAttention
 from jattn.masks import Mask
 from jattn.scores import ScoreMod, chain
-from jattn.settings import PROJECTIONS
 
 
 @struct.dataclass

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from jattn._layer.settings import PROJECTIONS
 from jattn.convert._layer import Converted, Linear, assemble, check_weight
-from jattn.settings import PROJECTIONS
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 

@@ -10,9 +10,9 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
-from jattn.checks import check_fits
+from jattn._core.checks import check_fits
+from jattn._layer.trace import Trace
 from jattn.plot import _panels, _text
-from jattn.tracing import Trace
 
 _MOST_HEADS = 128
 _MOST_NUMBERED = 8  # cells on a side that still have room for their values

@@ -9,9 +9,9 @@ from jax.sharding import AxisType, NamedSharding
 
 import jattn
 from jattn import masks
-from jattn.backends import sharding
-from tests import layers, oracle
-from tests.problems import Problem, normal
+from jattn._engine import sharding
+from tests.support import layers, oracle
+from tests.support.problems import Problem, normal
 
 N = np.array([17, 0, 3, 9, 12, 1, 16, 5])
 KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit}

@@ -9,10 +9,10 @@ from jax.sharding import NamedSharding
 
 import jattn
 from jattn import masks, parallel
-from jattn.backends.tiled import Tiled
-from tests import oracle
+from jattn._backends.tiled import Tiled
 from tests.devices.test_data_parallel import KINDS, mesh_of, put
-from tests.problems import Problem, normal
+from tests.support import oracle
+from tests.support.problems import Problem, normal
 
 SHAPE = {"batch": 2, "heads": 8, "kv_heads": 2, "q_len": 12, "k_len": 20}
 SEQUENCE = {"seq_axis": "a"}, {"a": 4}

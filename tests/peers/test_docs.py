@@ -1,6 +1,6 @@
 import pytest
 
-from tests import pages
+from tests.support import pages
 
 PAGES = [page for page in pages.PAGES if pages.NEEDS_PEERS in "".join(pages.blocks(page))]
 

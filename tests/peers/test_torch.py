@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests import oracle
-from tests.problems import Problem
+from tests.support import oracle
+from tests.support.problems import Problem
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from flax import serialization
 
-from tests import oracle
 from tests.release import record
+from tests.support import oracle
 
 FOLDER = Path(__file__).with_name("version-1")
 NAMES = json.loads((FOLDER / "names.json").read_text())

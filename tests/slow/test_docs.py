@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jattn
-from tests import pages
+from tests.support import pages
 
 WITH_EXAMPLES = [page for page in pages.PAGES if pages.blocks(page)]
 

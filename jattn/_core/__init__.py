@@ -1,0 +1,1 @@
+"""What everything else stands on: the grid, argument checks, dropout and users' functions."""

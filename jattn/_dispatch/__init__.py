@@ -1,0 +1,1 @@
+"""`attention` and `explain`: check the arguments, and choose a backend."""

@@ -1,0 +1,192 @@
+"""A caller's options as one value, and the checks that turn them into a call for a backend."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jax.lax import PrecisionLike
+
+from jattn._core.checks import as_array, as_integers, check_floating
+from jattn._core.dropout import Dropout
+from jattn._core.grid import Grid
+from jattn._dispatch import choice
+from jattn._engine.call import Call
+from jattn.functional import widen
+from jattn.masks._kinds import Mask, as_mask, depends_on_position
+from jattn.scores import ScoreMod, as_score_mod
+
+
+class Options(struct.PyTreeNode):
+    """`attention`'s keywords as a pytree, so that they pass through `jax.jit`."""
+
+    mask: Mask | None
+    bias: Array | None
+    score_mod: ScoreMod | None
+    sinks: Array | None
+    array_scale: Array | None
+    q_offset: Array | None
+    rng: Array | None
+    scale: float | None = struct.field(pytree_node=False)
+    q_offset_is_zero: bool = struct.field(pytree_node=False)
+    dropout_rate: float = struct.field(pytree_node=False)
+    precision: PrecisionLike = struct.field(pytree_node=False)
+    backend: str = struct.field(pytree_node=False)
+    key_positions: Array | None = None  # a rolling cache holds its keys out of order
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        mask: Any = None,
+        bias: Any = None,
+        score_mod: Any = None,
+        sinks: Any = None,
+        scale: Any = None,
+        q_offset: Any = None,
+        dropout_rate: Any = 0.0,
+        rng: Any = None,
+        precision: Any = None,
+        backend: Any = "auto",
+    ) -> "Options":
+        """Check all that can be checked without q, k and v."""
+        check_dropout_rate(dropout_rate)
+        if dropout_rate and rng is None:
+            raise ValueError(
+                f"dropout_rate={dropout_rate} needs a random key: pass rng=jax.random.key(seed)."
+            )
+        choice.check_name(backend)
+        is_number = isinstance(scale, numbers.Real)
+        if is_number and not np.isfinite(float(scale)):
+            raise ValueError(f"scale must be finite, got {scale}.")
+        return cls(
+            mask=None if mask is None else as_mask(mask),
+            bias=None if bias is None else _as_bias(bias),
+            score_mod=None if score_mod is None else as_score_mod(score_mod),
+            sinks=None if sinks is None else as_array("sinks", sinks),
+            array_scale=None if scale is None or is_number else as_array("scale", scale),
+            q_offset=None if q_offset is None else as_integers("q_offset", q_offset),
+            rng=_as_key(rng) if dropout_rate else None,
+            scale=float(scale) if is_number else None,
+            q_offset_is_zero=isinstance(q_offset, int) and q_offset == 0,
+            dropout_rate=float(dropout_rate),
+            precision=_as_precision(precision),
+            backend=backend,
+        )
+
+    def call(self, q: Array, k: Array, v: Array) -> Call:
+        """Check everything against q, k and v, and lay it on their grid."""
+        grid = grid_of(q, k, v)
+        unplaced = self.q_offset is None and grid.q_len != grid.k_len
+        if unplaced and depends_on_position(self.mask, self.score_mod):
+            raise ValueError(
+                f"There are {grid.q_len} queries and {grid.k_len} keys, and the mask or modifier "
+                "depends on position, so say where the queries stand: "
+                f"q_offset={grid.k_len - grid.q_len} if they are the last ones, as in decoding, "
+                "or q_offset=0 if they are the first."
+            )
+        scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        if self.array_scale is not None:
+            if self.array_scale.shape:
+                raise ValueError(
+                    f"scale must be one number, got shape {self.array_scale.shape}. "
+                    "For a scale per head, multiply q by it and pass scale=1."
+                )
+            q, scale = widen(q) * self.array_scale.astype(widen(q).dtype), 1.0
+        if self.sinks is not None:
+            check_floating(sinks=self.sinks)
+            if self.sinks.ndim != 1:
+                raise ValueError(
+                    f"sinks must have shape ({grid.heads},), one per head, got {self.sinks.shape}."
+                )
+        return Call(
+            q=grid.group_heads(q, q.ndim - 3)[..., None, :],
+            k=k[..., None, None, :, :],
+            v=v[..., None, None, :, :],
+            cells=grid.cells(self.q_offset, self.key_positions),
+            mask=None if self.mask is None else self.mask.on_grid(grid),
+            bias=None if self.bias is None else grid.per_score("bias", self.bias),
+            score_mod=None if self.score_mod is None else self.score_mod.on_grid(grid),
+            sinks=None if self.sinks is None else grid.per_head("sinks", self.sinks),
+            dropout=None if self.rng is None else Dropout.draw(self.rng, self.dropout_rate, grid),
+            scale=scale,
+            precision=self.precision,
+            aligned=self.key_positions is None and (self.q_offset is None or self.q_offset_is_zero),
+        )
+
+
+def as_qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
+    return as_array("q", q), as_array("k", k), as_array("v", v)
+
+
+def grid_of(q: Array, k: Array, v: Array) -> Grid:
+    check_floating(q=q, k=k, v=v)
+    got = f"Got q {q.shape}, k {k.shape} and v {v.shape}, read as [..., heads, seq, d]."
+    if q.ndim < 3 or not q.ndim == k.ndim == v.ndim:
+        raise ValueError(
+            f"q, k and v need the same rank, 3 or more. {got} Add a missing axis with x[None]."
+        )
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k and v must agree on every axis but the last. {got}")
+    if q.shape[-1] != k.shape[-1] or q.shape[-1] == 0:
+        raise ValueError(f"q and k need the same width d_k, 1 or more. {got}")
+    if any(size not in (1, full) for size, full in zip(k.shape[:-3], q.shape, strict=False)):
+        raise ValueError(f"Each batch axis of k and v must have q's size, or size 1. {got}")
+    heads, kv_heads = q.shape[-3], k.shape[-3]
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(
+            f"The {heads} query heads must be a multiple of the {kv_heads} key/value heads. {got} "
+            "For [..., seq, heads, d], swap the axes or use jattn.compat.dot_product_attention."
+        )
+    return Grid(q.shape[:-3], kv_heads, heads // kv_heads, q.shape[-2], k.shape[-2])
+
+
+def check_dropout_rate(rate: Any) -> None:
+    if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
+        raise TypeError(
+            f"dropout_rate must be a Python number, got {type(rate).__name__}. "
+            "Under jax.jit, make it a static argument."
+        )
+    if not 0 <= float(rate) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}.")
+
+
+def _as_bias(bias: Any) -> Array:
+    if isinstance(bias, Mask | ScoreMod):
+        raise TypeError("bias must be an array. Pass a mask as mask=, a modifier as score_mod=.")
+    bias = as_array("bias", bias)
+    if bias.dtype == jnp.bool_:
+        raise TypeError("bias must be floating, got bool. Pass a boolean array as mask=.")
+    check_floating(bias=bias)
+    return bias
+
+
+def _as_key(rng: Any) -> Array:
+    key = as_array("rng", rng)
+    if key.dtype == jnp.uint32 and key.ndim == 1:
+        key = jax.random.wrap_key_data(key)
+    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) or key.shape:
+        raise TypeError(
+            f"rng must be one key, such as jax.random.key(seed), got {key.dtype}{list(key.shape)}."
+        )
+    return key
+
+
+def _as_precision(precision: Any) -> PrecisionLike:
+    # The default is read now, as the loops over tiles are traced only when they are compiled.
+    precision = jax.default_matmul_precision.value if precision is None else precision
+    if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return precision
+    try:
+        if isinstance(precision, tuple | list):
+            first, second = precision
+            return lax.Precision(first), lax.Precision(second)
+        return lax.DotAlgorithmPreset.__members__.get(precision) or lax.Precision(precision)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "precision must be None, 'default', 'high', 'highest' or another value that "
+            f"jax.lax.dot_general takes, got {precision!r}."
+        ) from error

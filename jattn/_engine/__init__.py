@@ -1,0 +1,1 @@
+"""What the backends share: the checked call, the primitive, tiles and sharding."""

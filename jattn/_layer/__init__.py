@@ -1,0 +1,1 @@
+"""The layer as pure functions of its settings and parameters, for linen and NNX alike."""

@@ -1,0 +1,194 @@
+"""What a layer is built from: its settings, and the parameters that they call for."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import DTypeLike
+
+from jattn._core.checks import Shape, check_count
+from jattn._dispatch import choice
+from jattn._dispatch.attention import MAX_WEIGHT_BYTES
+from jattn._dispatch.options import check_dropout_rate
+from jattn.rope import Rope
+
+Initializer = Callable[..., Array]
+Params = Mapping[str, Any]
+
+PROJECTIONS = ("query", "key", "value", "out")
+
+# The two kinds differ in name, so that a checkpoint of one does not load as the other.
+_LAYER_NORMS, _RMS_NORMS = ("query_ln", "key_ln"), ("query_norm", "key_norm")
+_LECUN_NORMAL = jax.nn.initializers.lecun_normal()
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Settings:
+    """The fields of both layers. `jattn.MultiHeadAttention` describes them."""
+
+    num_heads: int
+    d_k: int | None = None
+    d_v: int | None = None
+    num_kv_heads: int | None = None
+    out_features: int | None = None
+    use_bias: bool | tuple[str, ...] = False
+    scale: float | None = None
+    rope: Rope | None = None
+    qk_norm: bool | str = False
+    dropout_rate: float = 0.0
+    sow_weights: bool = False
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: PrecisionLike = None
+    backend: str = "auto"
+    kernel_init: Initializer = _LECUN_NORMAL
+    _: dataclasses.KW_ONLY
+    out_kernel_init: Initializer | None = None
+    bias_init: Initializer = jax.nn.initializers.zeros
+    sinks: bool = False
+    norm_epsilon: float = 1e-6
+    deterministic: bool | None = None
+    logical_axes: bool = False
+    max_weight_bytes: int = MAX_WEIGHT_BYTES
+
+
+class Parameter(NamedTuple):
+    shape: Shape
+    init: Initializer
+    axes: tuple[str, ...]
+
+
+def check(settings: Settings) -> None:
+    check_count("num_heads", settings.num_heads)
+    for name in ("d_k", "d_v", "num_kv_heads", "out_features"):
+        if getattr(settings, name) is not None:
+            check_count(name, getattr(settings, name))
+    if settings.num_heads % (settings.num_kv_heads or 1):
+        raise ValueError(
+            f"num_heads={settings.num_heads} must be a multiple of "
+            f"num_kv_heads={settings.num_kv_heads}."
+        )
+    check_dropout_rate(settings.dropout_rate)
+    choice.check_name(settings.backend)
+    if not settings.norm_epsilon >= 0:
+        raise ValueError(f"norm_epsilon must be 0 or more, got {settings.norm_epsilon}.")
+    biased = settings.use_bias
+    if not isinstance(biased, bool) and not (
+        isinstance(biased, tuple | list) and set(biased) <= set(PROJECTIONS)
+    ):
+        raise ValueError(
+            f"use_bias must be a bool or a tuple of names from {PROJECTIONS}, got {biased!r}."
+        )
+    if settings.qk_norm not in (False, True, "layer"):
+        raise ValueError(
+            f"qk_norm must be False, True (RMS norm) or 'layer', got {settings.qk_norm!r}."
+        )
+    if not isinstance(settings.rope, Rope | None):
+        raise TypeError(f"rope must be None or a jattn.Rope, got {settings.rope!r}.")
+    if not isinstance(settings.sinks, bool):
+        raise TypeError("sinks must be True or False. Their values are the parameter 'sinks'.")
+    for name in ("dtype", "param_dtype"):
+        dtype = getattr(settings, name)
+        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"{name} must be a floating type, got {jnp.dtype(dtype)}.")
+
+
+def norm_names(settings: Settings) -> tuple[str, str]:
+    return _LAYER_NORMS if settings.qk_norm == "layer" else _RMS_NORMS
+
+
+def parameters(settings: Settings, features: int, context_features: int) -> dict[str, Any]:
+    """The layer's parameter tree, which is Flax's, with a `Parameter` at each leaf."""
+    heads, kv_heads = settings.num_heads, settings.num_kv_heads or settings.num_heads
+    if settings.d_k is None and (features % heads or not features):
+        raise ValueError(
+            f"The input's {features} features do not split into num_heads={heads}. "
+            "Change one of them, or set d_k."
+        )
+    d_k = settings.d_k or features // heads
+    d_v = settings.d_v or d_k
+
+    def projection(name: str, inputs: dict[str, int], outputs: dict[str, int]) -> dict[str, Any]:
+        init = (name == "out" and settings.out_kernel_init) or settings.kernel_init
+        matrix = math.prod(inputs.values()), math.prod(outputs.values())
+
+        def as_matrix(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
+            return _reshape(init(key, matrix, dtype), shape)  # so that fan-in comes out right
+
+        axes = inputs | outputs
+        tree = {"kernel": Parameter(tuple(axes.values()), as_matrix, tuple(axes))}
+        if settings.use_bias is True or name in (settings.use_bias or ()):
+            tree["bias"] = Parameter(tuple(outputs.values()), settings.bias_init, tuple(outputs))
+        return tree
+
+    context, out = {"embed": context_features}, {"embed": settings.out_features or features}
+    tree: dict[str, Any] = {
+        "query": projection("query", {"embed": features}, {"heads": heads, "kv": d_k}),
+        "key": projection("key", context, {"kv_heads": kv_heads, "kv": d_k}),
+        "value": projection("value", context, {"kv_heads": kv_heads, "kv": d_v}),
+        "out": projection("out", {"heads": heads, "kv": d_v}, out),
+    }
+    for name in norm_names(settings) if settings.qk_norm else ():
+        tree[name] = {"scale": Parameter((d_k,), jax.nn.initializers.ones, ("kv",))}
+    if settings.sinks:
+        tree["sinks"] = Parameter((heads,), jax.nn.initializers.zeros, ("heads",))
+    return tree
+
+
+def _reshape(value: Any, shape: Shape) -> Any:
+    """Also inside the boxes that Flax's `with_partitioning` puts around an initializer's value."""
+    if hasattr(value, "raw_value"):
+        return dataclasses.replace(value, raw_value=value.raw_value.reshape(shape))
+    return jax.tree.map(lambda x: x.reshape(shape), value)
+
+
+def from_matrices(
+    heads: int, features: int, context_features: int, w_q: Array, w_k: Array, w_v: Array, w_o: Array
+) -> Params:
+    """The parameter tree for the textbook's four matrices."""
+    try:
+        query = w_q.reshape(features, heads, w_q.shape[1] // heads)
+        key = w_k.reshape(context_features, w_k.shape[1] // query.shape[2], query.shape[2])
+        value = w_v.reshape(context_features, key.shape[1], w_v.shape[1] // key.shape[1])
+        out = w_o.reshape(heads, value.shape[2], w_o.shape[1])
+    except (TypeError, IndexError, ZeroDivisionError) as error:
+        raise ValueError(
+            f"Expected w_q [{features}, {heads}*d_k], w_k [{context_features}, kv_heads*d_k], "
+            f"w_v [{context_features}, kv_heads*d_v] and w_o [{heads}*d_v, any], "
+            f"got {w_q.shape}, {w_k.shape}, {w_v.shape} and {w_o.shape}."
+        ) from error
+    kernels = zip(PROJECTIONS, (query, key, value, out), strict=True)
+    return {name: {"kernel": kernel} for name, kernel in kernels}
+
+
+def check_parameters(given: Params, wanted: Params) -> None:
+    """Flax ignores a parameter that is not asked for, such as a checkpoint's biases."""
+    have, want = _shapes(given), _shapes(wanted)
+    ours = (*PROJECTIONS, *_LAYER_NORMS, *_RMS_NORMS, "sinks")  # a subclass may add others
+    if extra := sorted(name for name in have.keys() - want.keys() if name.split("/")[0] in ours):
+        raise ValueError(
+            f"The parameters hold {', '.join(extra)}, which this layer would ignore. "
+            "Set use_bias, qk_norm and sinks as they were when the parameters were made."
+        )
+    for name, shape in want.items():
+        if have.get(name) != shape:
+            found = f"has shape {have[name]}" if name in have else "is missing"
+            raise ValueError(
+                f"The parameter {name} {found}, but these settings and inputs need {shape}. "
+                "Give the layer the settings and feature sizes that the parameters were made with."
+            )
+
+
+def _shapes(tree: Params, prefix: str = "") -> dict[str, Shape]:
+    shapes = {}
+    for name, item in tree.items():
+        if isinstance(item, Mapping):
+            shapes.update(_shapes(item, f"{prefix}{name}/"))
+        else:
+            shapes[prefix + name] = tuple(item.shape)
+    return shapes
