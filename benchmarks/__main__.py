@@ -13,11 +13,13 @@ from typing import Any
 
 import jax
 
+from benchmarks.accelerator import ACCELERATOR_SUITES
 from benchmarks.peers import PEERS
-from benchmarks.suites import CPU_SUITES, SUITES, Bench
+from benchmarks.suites import CPU_SUITES, Bench
 from benchmarks.timing import Result
 from jattn._backends.native import kernel
 
+SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
 ROW = "{:<42}{:<18}{:<16}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
 
 

@@ -107,19 +107,6 @@ def tiled(bench: Bench) -> Races:
         yield from bench.attention(case, ["flax", "jax_nn", "tokamax"], backend="tiled")
 
 
-def accelerator(bench: Bench) -> Races:
-    """bfloat16, beside cuDNN, Flax and PyTorch"""
-    for case in (
-        Case((8, 16, 2048, 128)),
-        Case((8, 16, 2048, 128), "causal"),
-        Case((2, 32, 4096, 64), "causal", keys=(8, 4096)),
-        Case((1, 16, 8192, 128), "window"),
-    ):
-        # Flax has no grouped heads.
-        names = ["cudnn", "pytorch"] if case.keys else ["cudnn", "pytorch", "flax"]
-        yield from bench.attention(replace(case, dtype="bfloat16"), names)
-
-
 def layer(bench: Bench) -> Races:
     """the layer beside Flax's, at the standard example's size"""
     x = jax.random.normal(jax.random.key(0), (4, 16, 512))
@@ -238,4 +225,3 @@ def generate(bench: Bench) -> Races:
 
 
 CPU_SUITES = (dense, odd, short, sparse, decode, tiled, layer, cache, memory, generate)
-SUITES = {each.__name__: each for each in (*CPU_SUITES, accelerator)}
