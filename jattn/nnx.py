@@ -16,8 +16,10 @@ from jattn.cache import KVCache, count_new_tokens
 
 __all__ = ["MultiHeadAttention"]
 
-# The settings that are plain attributes. `sinks` is the parameter's name.
-_FIELDS = [field.name for field in dataclasses.fields(Settings) if field.name != "sinks"]
+# The settings that are plain attributes. `sinks` and `gate` name their parameters.
+_FIELDS = [
+    field.name for field in dataclasses.fields(Settings) if field.name not in ("sinks", "gate")
+]
 
 
 class MultiHeadAttention(nnx.Module):
@@ -97,7 +99,7 @@ class MultiHeadAttention(nnx.Module):
     @property
     def _settings(self) -> Settings:
         fields = {name: getattr(self, name) for name in _FIELDS}
-        return Settings(**fields, sinks=hasattr(self, "sinks"))
+        return Settings(**fields, sinks=hasattr(self, "sinks"), gate=hasattr(self, "gate"))
 
     def _inputs(
         self, x: ArrayLike, context: Any, *, rngs: nnx.Rngs | None = None, **options: Any

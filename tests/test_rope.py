@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jattn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from jattn.rope import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
 PAIRINGS = ["half", "interleaved"]
 X = np.random.default_rng(0).normal(size=(2, 3, 5, 12))
@@ -113,3 +113,32 @@ def test_equal_settings_hash_alike():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_each_section_turns_with_its_own_axis(pairing):
+    positions = np.stack([POSITIONS, POSITIONS[::-1] + 2, 3 * POSITIONS], -1)
+    rope = Rope(pairing, 500, sections=[1, 3, 2])
+    each = [rotate_as_complex_numbers(X, positions[..., i], pairing, 500, 12) for i in range(3)]
+    axis = np.repeat(range(3), rope.sections)
+    axis = np.tile(axis, 2) if pairing == "half" else axis.repeat(2)
+    np.testing.assert_allclose(jax.jit(rope)(X, positions), np.choose(axis, each), atol=1e-4)
+    np.testing.assert_allclose(jax.jit(rope)(X, positions[..., :1]), each[0], atol=1e-4)
+
+
+def test_axial_sections_each_have_all_the_speeds():
+    positions = np.stack([POSITIONS, POSITIONS[::-1]], -1)
+    out = jax.jit(Rope("interleaved", 500, sections=(2, 4), axial=True))(X, positions)
+    parts = [
+        rotate_as_complex_numbers(x, positions[..., i], "interleaved", 500, x.shape[-1])
+        for i, x in enumerate(np.split(X, [4], -1))
+    ]
+    np.testing.assert_allclose(out, np.concatenate(parts, -1), atol=1e-4)
+
+
+@pytest.mark.parametrize(("long", "slowed"), [(None, [2, 8]), (True, [8, 8]), (False, [2, 2])])
+def test_longrope_chooses_its_factors_for_each_example(long, slowed):
+    scaling = LongRopeScaling([2] * 6, [8] * 6, original_length=30, factor=900, long=long)
+    out = jax.jit(Rope("half", scaling=scaling))(X, POSITIONS)
+    expected = rotate_as_complex_numbers(X, POSITIONS / np.c_[slowed], "half", 10_000, 12)
+    np.testing.assert_allclose(out, 3**0.5 * expected, atol=1e-4)

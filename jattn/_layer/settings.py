@@ -20,7 +20,7 @@ from jattn.rope import Rope
 Initializer = Callable[..., Array]
 Params = Mapping[str, Any]
 
-PROJECTIONS = ("query", "key", "value", "out")
+PROJECTIONS = ("query", "key", "value", "out", "gate")
 
 # The two kinds differ in name, so that a checkpoint of one does not load as the other.
 _LAYER_NORMS, _RMS_NORMS = ("query_ln", "key_ln"), ("query_norm", "key_norm")
@@ -51,6 +51,7 @@ class Settings:
     out_kernel_init: Initializer | None = None
     bias_init: Initializer = jax.nn.initializers.zeros
     sinks: bool = False
+    gate: bool = False
     norm_epsilon: float = 1e-6
     deterministic: bool | None = None
     logical_axes: bool = False
@@ -84,10 +85,12 @@ def check(settings: Settings) -> None:
         raise ValueError(
             f"use_bias must be a bool or a tuple of names from {PROJECTIONS}, got {biased!r}."
         )
-    if settings.qk_norm not in (False, True, "layer"):
+    if settings.qk_norm not in (False, True, "layer", "full"):
         raise ValueError(
-            f"qk_norm must be False, True (RMS norm) or 'layer', got {settings.qk_norm!r}."
+            f"qk_norm must be False, True (RMS norm), 'layer' or 'full', got {settings.qk_norm!r}."
         )
+    if not isinstance(settings.gate, bool):
+        raise TypeError(f"gate must be True or False, got {settings.gate!r}.")
     if not isinstance(settings.rope, Rope | None):
         raise TypeError(f"rope must be None or a jattn.Rope, got {settings.rope!r}.")
     if not isinstance(settings.sinks, bool):
@@ -133,8 +136,14 @@ def parameters(settings: Settings, features: int, context_features: int) -> dict
         "value": projection("value", context, {"kv_heads": kv_heads, "kv": d_v}),
         "out": projection("out", {"heads": heads, "kv": d_v}, out),
     }
-    for name in norm_names(settings) if settings.qk_norm else ():
-        tree[name] = {"scale": Parameter((d_k,), jax.nn.initializers.ones, ("kv",))}
+    if settings.gate:
+        tree["gate"] = projection("gate", {"embed": features}, {"heads": heads, "kv": d_v})
+    over_heads = {"heads": heads}, {"kv_heads": kv_heads}
+    for name, axes in zip(norm_names(settings), over_heads, strict=True):
+        axes = (axes if settings.qk_norm == "full" else {}) | {"kv": d_k}
+        if settings.qk_norm:
+            ones = jax.nn.initializers.ones
+            tree[name] = {"scale": Parameter(tuple(axes.values()), ones, tuple(axes))}
     if settings.sinks:
         tree["sinks"] = Parameter((heads,), jax.nn.initializers.zeros, ("heads",))
     return tree
@@ -162,7 +171,7 @@ def from_matrices(
             f"w_v [{context_features}, kv_heads*d_v] and w_o [{heads}*d_v, any], "
             f"got {w_q.shape}, {w_k.shape}, {w_v.shape} and {w_o.shape}."
         ) from error
-    kernels = zip(PROJECTIONS, (query, key, value, out), strict=True)
+    kernels = zip(PROJECTIONS[:4], (query, key, value, out), strict=True)
     return {name: {"kernel": kernel} for name, kernel in kernels}
 
 
@@ -173,7 +182,7 @@ def check_parameters(given: Params, wanted: Params) -> None:
     if extra := sorted(name for name in have.keys() - want.keys() if name.split("/")[0] in ours):
         raise ValueError(
             f"The parameters hold {', '.join(extra)}, which this layer would ignore. "
-            "Set use_bias, qk_norm and sinks as they were when the parameters were made."
+            "Set use_bias, qk_norm, gate and sinks as they were when the parameters were made."
         )
     for name, shape in want.items():
         if have.get(name) != shape:

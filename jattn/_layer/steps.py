@@ -49,7 +49,7 @@ def apply(settings: Settings, params: Params, inputs: Inputs) -> tuple[Array, Ar
     """The output, and the attention weights if they are wanted."""
     params, inputs = _cast(settings, params, inputs)
     _, (q, k, v) = _heads(settings, params, inputs)
-    return _attend(settings, params, q, k, v, inputs.options, inputs.with_weights)
+    return _attend(settings, params, q, k, v, inputs.options, inputs)
 
 
 @_jit
@@ -60,11 +60,14 @@ def decode(
     params, inputs = _cast(settings, params, inputs)
     index = jnp.arange(inputs.x.shape[-2], dtype=jnp.int32)
     real = (index < counts[..., None])[..., None]
-    positions = cache.lengths[..., None] + index if inputs.positions is None else inputs.positions
+    positions = inputs.positions
+    if positions is None:
+        positions = cache.lengths[..., None] + index
+        positions = positions[..., None] if settings.rope and settings.rope.sections else positions
     inputs = inputs.replace(x=jnp.where(real, inputs.x, 0), positions=positions)
     _, (q, k, v) = _heads(settings, params, inputs)
     cache, k, v, options = append(cache, k, v, counts, inputs.options)
-    y, weights = _attend(settings, params, q, k, v, options, inputs.with_weights)
+    y, weights = _attend(settings, params, q, k, v, options, inputs)
     y = jnp.where(cache.overflowed[..., None, None], jnp.nan, jnp.where(real, y, 0))
     return y, cache, weights
 
@@ -86,7 +89,7 @@ def trace_layer(settings: Settings, params: Params, inputs: Inputs) -> Trace:
     raw = options.replace(scale=1.0, array_scale=None).call(q, k, v).scaled_scores()
     scaled = options.call(q, k, v).scaled_scores()
     scores = raw.reshape(weights.shape), scaled.reshape(weights.shape), allowed, masked, weights
-    output = _project_out(settings, params, outputs)
+    output = _project_out(settings, params, outputs, inputs.x)
     steps = inputs.x, *joined, q, k, v, *scores, outputs, merge_heads(outputs), output
     return Trace(*steps)
 
@@ -125,7 +128,11 @@ def trace(
 
 def _cast(settings: Settings, params: Params, inputs: Inputs) -> tuple[Params, Inputs]:
     """Bring the projections and their inputs to one type. Norms and sinks keep their own."""
-    arrays = {name: params[name] for name in PROJECTIONS}, inputs.x, inputs.context
+    arrays = (
+        {name: params[name] for name in PROJECTIONS if name in params},
+        inputs.x,
+        inputs.context,
+    )
     dtype = settings.dtype or jnp.result_type(*jax.tree.leaves(arrays))
     projections, x, context = jax.tree.map(lambda array: array.astype(dtype), arrays)
     return {**params, **projections}, inputs.replace(x=x, context=context)
@@ -152,8 +159,10 @@ def _heads(settings: Settings, params: Params, inputs: Inputs) -> tuple[list[Arr
         q, k = _normalize(settings, params[for_q], q), _normalize(settings, params[for_k], k)
     if settings.rope is not None:
         k_len = (k if projected is None else projected.k).shape[-2]
-        q = settings.rope(q, _query_positions(inputs, k_len))
-        k = settings.rope(k, _key_positions(inputs, k.shape[-2]))
+        at = _query_positions(inputs, k_len), _key_positions(inputs, k.shape[-2])
+        if settings.rope.sections:
+            at = tuple(each if each is inputs.positions else each[..., None] for each in at)
+        q, k = settings.rope(q, at[0]), settings.rope(k, at[1])
 
     pairs = (q, x_fine), (k, context_fine), (v, context_fine)
     heads = [jnp.where(fine[..., None, :, :], each, jnp.nan) for each, fine in pairs]
@@ -196,8 +205,9 @@ def _normalize(settings: Settings, norm: Params, x: Array) -> Array:
     wide = widen(x)
     if settings.qk_norm == "layer":
         wide -= wide.mean(-1, keepdims=True)
-    wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + settings.norm_epsilon)
-    return (wide * jnp.broadcast_to(widen(norm["scale"]), x.shape)).astype(x.dtype)
+    over = (-3, -1) if settings.qk_norm == "full" else -1
+    wide *= jax.lax.rsqrt(jnp.square(wide).mean(over, keepdims=True) + settings.norm_epsilon)
+    return (wide * jnp.broadcast_to(widen(norm["scale"])[..., None, :], x.shape)).astype(x.dtype)
 
 
 def _check_projected(projected: ProjectedContext, k: Array, v: Array) -> None:
@@ -216,17 +226,21 @@ def _attend(
     k: Array,
     v: Array,
     options: Options,
-    with_weights: bool,
+    inputs: Inputs,
 ) -> tuple[Array, Array | None]:
     options = options.replace(sinks=params.get("sinks"))
-    y = _project_out(settings, params, attend(q, k, v, options))
-    if not with_weights:
+    y = _project_out(settings, params, attend(q, k, v, options), inputs.x)
+    if not inputs.with_weights:
         return y, None
     # Worked out on the side, so that asking for them leaves the output as it is.
     return y, dense_steps(q, k, v, options, settings.max_weight_bytes).weights
 
 
-def _project_out(settings: Settings, params: Params, heads: Array) -> Array:
+def _project_out(settings: Settings, params: Params, heads: Array, x: Array) -> Array:
+    if settings.gate:
+        w_g = jax.lax.collapse(params["gate"]["kernel"], 1)
+        gate = _add_bias(jnp.matmul(x, w_g, precision=settings.precision), params["gate"])
+        heads *= split_heads(jax.nn.sigmoid(gate), heads.shape[-3])
     w_o = jax.lax.collapse(params["out"]["kernel"], 0, 2)
     y = project_output(merge_heads(heads), w_o, precision=settings.precision)
     return _add_bias(y, params["out"])
