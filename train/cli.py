@@ -3,16 +3,16 @@
 import argparse
 import os
 import signal
-import sys
 import textwrap
 from pathlib import Path
 from typing import Any, NoReturn
 
-from train import config_files, display
 from train.config import SETTINGS, Config, allowed_values
 from train.errors import TrainError
+from train.manage import config_files, display
 
 _DEFAULT_CONFIG = "reverse"
+_MAX_JOIN_SECONDS = 24 * 60 * 60
 _EXAMPLES = """\
 examples:
   python -m train
@@ -29,10 +29,10 @@ def main(argv: list[str] | None = None) -> int:
         _check_cluster_options(args)
         asked = _asked_settings(args)
         # JAX takes seconds to import, so help and most mistakes are answered without it.
-        from train import devices, session
+        from train.manage import cluster, session
 
         if args.distributed or args.coordinator:
-            devices.join_cluster(args.coordinator, args.num_processes, args.process_id)
+            cluster.join(args.coordinator, args.num_processes, args.process_id, args.join_timeout)
         return session.run(asked, args.workdir, args.resume)
     except TrainError as error:
         message = str(error)
@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> int:
         message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    print(f"error: {display.printable(message)}", file=sys.stderr)
+    display.say_error(message)
     return 1
 
 
@@ -79,15 +79,27 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--resume", action="store_true", help="continue a run, with the config that it saved"
     )
-    hosts = parser.add_argument_group("several hosts (run the command on each)")
+    hosts = parser.add_argument_group("several processes")
     hosts.add_argument(
         "--distributed",
         action="store_true",
-        help="let JAX find the other processes, on Slurm, Open MPI or Cloud TPU",
+        help="let JAX find the other processes. Start one per GPU on Slurm or Open MPI, and one "
+        "per host on Cloud TPU",
     )
-    hosts.add_argument("--coordinator", metavar="IP:PORT", help="or name where process 0 listens,")
+    hosts.add_argument(
+        "--coordinator",
+        metavar="IP:PORT",
+        help="or start one per host, which takes all its devices, and say where process 0 listens,",
+    )
     hosts.add_argument("--num-processes", metavar="N", type=int, help="how many there are,")
     hosts.add_argument("--process-id", metavar="I", type=int, help="and which this is, from 0")
+    hosts.add_argument(
+        "--join-timeout",
+        metavar="SECONDS",
+        type=int,
+        default=300,
+        help="how long to wait for all of them to start (default: %(default)s)",
+    )
     return parser
 
 
@@ -108,6 +120,10 @@ def _local_folder(text: str) -> Path:
 
 
 def _check_cluster_options(args: argparse.Namespace) -> None:
+    if not 1 <= args.join_timeout <= _MAX_JOIN_SECONDS:
+        raise TrainError(
+            f"--join-timeout is {args.join_timeout}, but must be from 1 to {_MAX_JOIN_SECONDS}."
+        )
     options = (args.coordinator, args.num_processes, args.process_id)
     if options == (None, None, None):
         return

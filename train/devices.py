@@ -1,9 +1,7 @@
 """Data parallelism: every device holds the whole model and a share of each batch."""
 
-import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,32 +14,6 @@ from train.errors import TrainError
 from train.tasks import Batch
 
 _MESSAGE_BYTES = 1024
-
-
-def join_cluster(
-    coordinator: str | None, num_processes: int | None, process_id: int | None
-) -> None:
-    try:
-        if coordinator is None:
-            jax.distributed.initialize()
-        else:
-            jax.distributed.initialize(
-                coordinator,
-                num_processes,
-                process_id,
-                coordinator_bind_address=coordinator,  # JAX's default is every interface
-                cluster_detection_method="deactivate",
-            )
-    except (ValueError, RuntimeError) as error:
-        raise TrainError(
-            f"Could not join the other processes ({error}). Give each one --coordinator, "
-            "--num-processes and its own --process-id."
-        ) from error
-
-
-def is_leader() -> bool:
-    """Whether this is the one process that prints and writes."""
-    return jax.process_index() == 0
 
 
 def describe() -> str:
@@ -92,16 +64,3 @@ def gather(message: str) -> list[str]:
     data = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
     rows = multihost_utils.process_allgather(np.frombuffer(data, np.uint8))
     return [row.tobytes().decode(errors="replace").rstrip() for row in rows]
-
-
-@contextlib.contextmanager
-def failing_together() -> Iterator[None]:
-    """Make an error in one process end all of them, which would otherwise wait for it."""
-    try:
-        yield
-    except Exception as error:
-        gather(str(error) or repr(error))
-        raise
-    for index, message in enumerate(gather("")):
-        if message:
-            raise TrainError(f"Process {index} failed: {message}")

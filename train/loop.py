@@ -1,94 +1,92 @@
-"""The training loop."""
+"""The training loop.
 
-import contextlib
+JAX queues a step and returns at once, so the host draws the next batch while the device works.
+Reading a loss would wait for the device. So the loop queues a stretch of steps, and only then
+pauses to read their losses.
+"""
+
 import math
-import signal
-from collections.abc import Iterator
-from typing import Any
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from train import checkpoints, devices, display, steps
+from train import devices, steps
 from train.config import Config
-from train.errors import TrainError
-from train.run_folder import RunFolder
-from train.tasks import Batch, Task, frequency_loss
+from train.tasks import Batch, Task
+
+# A queued step cannot be taken back, so these bound the wait after Ctrl-C or a loss of NaN.
+STRETCH_SECONDS = 1.0
+STRETCH_STEPS = 20
 
 
-class Stopped(Exception):
-    """A signal ended the run, after its state was saved."""
+class Pause(NamedTuple):
+    """Where training stands after a stretch."""
 
-    def __init__(self, signal_number: int, step: int) -> None:
-        super().__init__(f"Stopped and saved at step {step}.")
-        self.signal_number = signal_number
+    step: int
+    state: steps.State  # valid until the loop goes on
+    metrics: dict[str, float]
+    log: bool  # whether a row of metrics is due
+    save: bool  # whether a checkpoint is due
+    signal: int  # the one that makes this pause the last, or 0
 
 
-def train(task: Task, state: steps.State, start: int, folder: RunFolder) -> steps.State:
-    """Take the steps after `start`. The state comes and goes as host arrays."""
+class Diverged(Exception):
+    """A loss is not finite."""
+
+
+def train(task: Task, state: steps.State, step: int, signal: Callable[[], int]) -> Iterator[Pause]:
+    """Take the steps after `step`, until the last or until `signal()` is not 0 in some process."""
     config, held_out = task.config, task.evaluation_set()
-    if config.task == "text":
-        display.say(f"Byte frequencies alone give a loss of {frequency_loss(held_out):.4f}.")
-    state = devices.replicate(state)
+    state, stretch, stop = devices.replicate(state), 1, 0
 
-    with _noting_signals() as signals, display.progress_bar(start, config.steps) as advance:
-        for step in range(start + 1, config.steps + 1):
+    while step < config.steps and not stop:
+        log_at = min(_next_multiple(step, config.eval_every), config.steps)
+        save_at = min(_next_multiple(step, config.checkpoint_every), config.steps)
+        began, losses = time.monotonic(), {}
+        for step in range(step + 1, min(step + stretch, log_at, save_at) + 1):  # noqa: B020
             batch = devices.shard(task.training_batch(step), config.batch_size)
-            state, loss = steps.train_step(config, state, batch)
-            row = {"step": step, "loss": float(loss)}
-            _check_finite(row, folder)
-            advance(step, row["loss"])
+            state, losses[step] = steps.train_step(config, state, batch)
+            if signal() and jax.process_count() == 1:  # Several have to agree first.
+                break
 
-            stop = max(devices.gather(str(signals[0]) if signals else ""))
-            log = step % config.eval_every == 0 or step == config.steps
-            save = step % config.checkpoint_every == 0 or step == config.steps or bool(stop)
-            if log or save:
-                # Also before saving: this step's loss says nothing of the weights that it led to.
-                row |= evaluate(config, state.params, held_out)
-                _check_finite(row, folder)
-                # The row goes first, so a checkpoint never lacks the rows before it.
-                with devices.failing_together():
-                    if log and devices.is_leader():
-                        folder.append_metrics(row)
-                    if save and devices.is_leader():
-                        checkpoints.save(folder.checkpoints, step, state)
-            if log:
-                display.say_metrics(row, config.steps)
-            if stop:
-                raise Stopped(int(stop), step)
-    return jax.device_get(state)
+        losses = jax.device_get(losses)
+        for at, loss in losses.items():
+            _check_finite(at, {"loss": float(loss)})
+        stop, stretch = _agree(signal(), (time.monotonic() - began) / len(losses))
+
+        metrics = {"loss": float(losses[step])}
+        log, save = step == log_at, step == save_at or bool(stop)
+        if log or save:
+            # Also before saving: this step's loss says nothing of the weights that it led to.
+            metrics |= evaluate(config, state.params, held_out)
+            _check_finite(step, metrics)
+        yield Pause(step, state, metrics, log, save, stop)
 
 
 def evaluate(config: Config, params: Any, held_out: Batch) -> dict[str, float]:
-    size, sums = config.batch_size, np.zeros(4)
+    size, sums = config.batch_size, []
     for first in range(0, len(held_out.tokens), size):
         part = Batch(*(array[first : first + size] for array in held_out))
-        sums += np.asarray(steps.evaluation_sums(config, params, devices.shard(part, size)))
-    loss, tokens, right, answers = sums.tolist()
+        sums.append(steps.evaluation_sums(config, params, devices.shard(part, size)))
+    loss, tokens, right, answers = np.sum(jax.device_get(sums), axis=0, dtype=float).tolist()
     return {"eval_loss": loss / tokens, "eval_accuracy": right / answers}
 
 
-def _check_finite(row: dict[str, float], folder: RunFolder) -> None:
-    for name, value in row.items():
+def _next_multiple(step: int, period: int) -> int:
+    return (step // period + 1) * period
+
+
+def _agree(signal: int, seconds_per_step: float) -> tuple[int, int]:
+    """The signal to stop for and the next stretch's length, the same in every process."""
+    stretch = int(np.clip(STRETCH_SECONDS / max(seconds_per_step, 1e-9), 1, STRETCH_STEPS))
+    votes = np.array([vote.split() for vote in devices.gather(f"{signal} {stretch}")], int)
+    return int(votes[:, 0].max()), int(votes[:, 1].min())
+
+
+def _check_finite(step: int, metrics: dict[str, float]) -> None:
+    for name, value in metrics.items():
         if not math.isfinite(value):
-            saved = checkpoints.saved_steps(folder.checkpoints)
-            kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "Nothing was saved"
-            raise TrainError(
-                f"The {name} is {value} at step {row['step']}, so training stopped. {kept}. "
-                "Try --resume with a lower learning_rate."
-            )
-
-
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """Turn Ctrl-C and SIGTERM into entries of a list, so that the step can end and be saved."""
-    received: list[int] = []
-    before = {
-        number: signal.signal(number, lambda number, _: received.append(number))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+            raise Diverged(f"The {name} is {value} at step {step}")

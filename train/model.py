@@ -61,8 +61,9 @@ class Transformer(nn.Module):
         embed = functools.partial(nn.Embed, embedding_init=nn.initializers.normal(1.0))
         x = embed(config.vocabulary, config.d_model, name="tokens")(tokens)
         if config.positions == "learned":
-            start = caches[0].lengths[:, None] if caches else 0
-            positions = start + jnp.arange(tokens.shape[-1])
+            positions = jnp.arange(tokens.shape[-1], dtype=jnp.int32)
+            if caches:
+                positions = caches[0].lengths[:, None] + positions[None]
             x += embed(config.context, config.d_model, name="positions")(positions)
         x = x.astype(config.dtype)
 

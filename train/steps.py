@@ -49,7 +49,7 @@ def _score_sequence(
     """One sequence's summed loss, and how many of its scored tokens are predicted wrongly."""
     logits, _ = Transformer(config).apply({"params": params}, tokens[:-1])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:])
-    wrong = jnp.argmax(logits, axis=-1) != tokens[1:]
+    wrong = jnp.argmax(logits, axis=-1).astype(tokens.dtype) != tokens[1:]
     return losses.sum(where=scored[1:]), wrong.sum(where=scored[1:])
 
 
@@ -64,10 +64,11 @@ def train_step(config: Config, state: State, batch: Batch) -> tuple[State, jax.A
 
     def mean_loss(params: Any) -> jax.Array:
         losses, _ = _score_batch(config, params, batch)
-        return losses.sum() / batch.scored.sum()
+        return losses.sum() / batch.scored.sum(dtype=losses.dtype)
 
     loss, gradients = jax.value_and_grad(mean_loss)(state.params)
-    updates, optimizer = _optimizer(config).update(gradients, state.optimizer, state.params)
+    with jax.numpy_dtype_promotion("standard"):  # Optax mixes its step count with floats.
+        updates, optimizer = _optimizer(config).update(gradients, state.optimizer, state.params)
     return State(optax.apply_updates(state.params, updates), optimizer), loss
 
 
@@ -80,7 +81,7 @@ def evaluation_sums(config: Config, params: Any, batch: Batch) -> jax.Array:
         right, answers = tokens - wrong, tokens
     else:
         right, answers = (wrong == 0) & (tokens > 0), tokens > 0
-    return jnp.stack([losses.sum(), tokens.sum(), right.sum(), answers.sum()])
+    return jnp.stack([each.sum().astype(losses.dtype) for each in (losses, tokens, right, answers)])
 
 
 @functools.partial(jax.jit, static_argnames=("config", "prompt_length"))
@@ -92,8 +93,8 @@ def generate(
 
     def choose_and_feed(carry: Any, column: Any) -> tuple[Any, jax.Array]:
         (logits, caches), (given, scored, key) = carry, column
-        chosen = jnp.argmax(logits + temperature * jax.random.gumbel(key, logits.shape), axis=-1)
-        token = jnp.where(scored, chosen, given)
+        noise = temperature * jax.random.gumbel(key, logits.shape, logits.dtype)
+        token = jnp.where(scored, jnp.argmax(logits + noise, axis=-1).astype(given.dtype), given)
         logits, caches = decode(token[:, None], caches)
         return (logits[:, 0], caches), token
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from train import display, textfile
+from train import textfile
 from train.config import Config
 from train.errors import TrainError
 
@@ -23,6 +23,7 @@ class Batch(NamedTuple):
 class Task(abc.ABC):
     checksum = 0  # of the data, where the config does not determine it
     temperature = 0.0  # of the final samples
+    note = ""  # what the user should know about the data
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -145,7 +146,7 @@ class Text(Task):
                     "Set TMPDIR to a folder with room for it."
                 ) from error
         if not unicode:
-            display.say(f"Note: {path} is not UTF-8, so its bytes are learned as they are.")
+            self.note = f"{path} is not UTF-8, so its bytes are learned as they are."
         return self._copy.tell()
 
     def draw(self, rng: np.random.Generator, size: int, held_out: bool) -> Batch:

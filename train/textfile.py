@@ -18,15 +18,16 @@ _ENCODING_BY_MARK = {
 }
 
 
-def read_chunks(path: Path) -> Iterator[str]:
+def read_chunks(path: Path, zero_padded: bool = False) -> Iterator[str]:
     """Yield the text with no byte-order mark, and with a line feed for every kind of line end.
 
     Bytes that are not UTF-8 come through as surrogate escapes, for the caller to judge.
+    `zero_padded` allows NUL bytes at the end, which a power cut can leave after an append.
     """
     with path.open("rb") as file:
         start = file.peek(4)
         encoding = next(name for mark, name in _ENCODING_BY_MARK.items() if start.startswith(mark))
-        if encoding == "utf-8-sig" and b"\0" in start:
+        if encoding == "utf-8-sig" and b"\0" in (start.rstrip(b"\0") if zero_padded else start):
             raise TrainError(
                 f"{path} has NUL bytes, so it is binary, compressed, or UTF-16 with no "
                 "byte-order mark. Save it as UTF-8 text."

@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from train import checkpoints, devices, steps
+from train import devices, steps
 from train.config import Config
+from train.manage import checkpoints
 from train.tasks import make_task
 
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
-from train import results
 from train.cli import main
+from train.manage import results
 
 # Most tests share these settings, so that they share the compiled functions too.
 TINY = shlex.split(

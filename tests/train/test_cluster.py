@@ -5,7 +5,7 @@ import pytest
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("--distributed", ((), {})),
+        ("--distributed", ((), {"initialization_timeout": 360})),
         (
             "--coordinator 127.0.0.1:9 --num-processes 3 --process-id 2",
             (
@@ -13,6 +13,7 @@ import pytest
                 {
                     "coordinator_bind_address": "127.0.0.1:9",
                     "cluster_detection_method": "deactivate",
+                    "initialization_timeout": 360,
                 },
             ),
         ),

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from train import config_files
 from train.config import SETTINGS, Config
+from train.manage import config_files
 
 CLEAN = 'task = "sort"  # é\nsteps = 1000\nlearning_rate = 0.001\nclip_norm = 1.0\n'
 MEANT = {"task": "sort", "steps": 1000, "learning_rate": 0.001, "clip_norm": 1.0}
@@ -89,6 +89,7 @@ def test_a_saved_config_reads_back(tmp_path):
         ("--workdir gs://bucket/run", "not a local folder"),
         ("--resume", "no run to resume"),
         ("--steps 5", "See --help"),
+        ("--join-timeout 0", "from 1 to"),
         ("--process-id 0", "go together"),
         ("--coordinator 127.0.0.1 --num-processes 2 --process-id 0", "IP:PORT"),
         ("--coordinator 127.0.0.1:1 --num-processes 2 --process-id 2", "less than"),

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 import pytest
 
-from train import checkpoints, display, steps
+from train import steps
 from train.cli import main
-from train.run_folder import RunFolder
+from train.manage import checkpoints, display
+from train.manage.run_folder import RunFolder
 
 
 def contents(folder):

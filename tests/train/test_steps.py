@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from train import config_files, loop, model, steps
+from train import loop, model, steps
 from train.config import Config
+from train.manage import config_files
 from train.tasks import Batch, make_task
 
 SIZES = {"length": 3, "symbols": 7, "d_model": 8, "num_heads": 2, "batch_size": 5}

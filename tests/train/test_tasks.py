@@ -72,10 +72,10 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, line_end
     assert all(bytes(row) in TEXT.encode() for row in tokens.tolist())
 
 
-def test_another_encoding_is_learned_as_bytes_with_a_note(tmp_path, capsys):
+def test_another_encoding_is_learned_as_bytes_with_a_note(tmp_path):
     task = text_task(tmp_path, "café ".encode("cp1252") * 20)
     assert set(task.training_batch(1).tokens.flat) == set(b"caf\xe9 ")
-    assert "not UTF-8" in capsys.readouterr().out
+    assert "not UTF-8" in task.note
 
 
 @pytest.mark.parametrize(

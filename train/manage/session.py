@@ -10,44 +10,42 @@ from typing import Any
 
 import jax
 
-from train import checkpoints, devices, display, loop, model, results, steps
+from train import devices, model, steps
 from train.config import Config
 from train.errors import TrainError
-from train.run_folder import RunFolder
-from train.tasks import Task, make_task
+from train.manage import checkpoints, cluster, display, recording, results
+from train.manage.run_folder import RunFolder
+from train.tasks import Task, frequency_loss, make_task
 
 
 def run(asked: dict[str, Any], workdir: Path | None, resume: bool) -> int:
     """Return the exit status."""
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
-        if not devices.is_leader():
+        if not cluster.is_leader():
             nowhere = stack.enter_context(open(os.devnull, "w"))
             stack.enter_context(contextlib.redirect_stdout(nowhere))
-        with devices.failing_together():
+        with cluster.failing_together():
             folder, task = (_reopen if resume else _create)(asked, workdir, stack)
             start, state = _starting_point(task.config, folder, resume)
         _check_processes_agree(task, start)
-        with devices.failing_together():
-            if devices.is_leader():
+        with cluster.failing_together():
+            if cluster.is_leader():
                 folder.begin(task.config, task.checksum, start)
                 checkpoints.clear_after(folder.checkpoints, start)
 
-        _introduce(task.config, state, start, folder)
-        try:
-            if start < task.config.steps:
-                state = loop.train(task, state, start, folder)
-        except loop.Stopped as stopped:
-            display.say(
-                f"{stopped} Continue with --resume --workdir {shlex.quote(str(folder.path))}"
-            )
-            return 128 + stopped.signal_number
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise TrainError("A device ran out of memory. Lower batch_size or length.") from error
+        _introduce(task, state, start, folder)
+        if start < task.config.steps:
+            last = recording.train_and_record(task, state, start, folder)
+            if last.signal:
+                display.say(
+                    f"Stopped and saved at step {last.step}. Continue with --resume --workdir "
+                    f"{shlex.quote(str(folder.path))}"
+                )
+                return 128 + last.signal
+            state = jax.device_get(last.state)
 
-        if devices.is_leader():
+        if cluster.is_leader():
             results.show_samples(state.params, task)
             results.draw_pictures(state.params, task, folder)
         display.say(f"Done in {time.monotonic() - began:.0f} s. The run is in {folder.path}")
@@ -58,11 +56,12 @@ def _create(
     asked: dict[str, Any], workdir: Path | None, stack: contextlib.ExitStack
 ) -> tuple[RunFolder, Task]:
     task = _checked_task(Config(**asked))
-    if not devices.is_leader():
+    if not cluster.is_leader():
         return RunFolder(workdir or Path()), task
-    folder = RunFolder.create(workdir, task.config.task)
+    folder = stack.enter_context(RunFolder.created(workdir, task.config.task))
     stack.enter_context(folder.locked())
     folder.check_unused()
+    folder.check_usable()
     return folder, task
 
 
@@ -70,8 +69,9 @@ def _reopen(
     asked: dict[str, Any], workdir: Path | None, stack: contextlib.ExitStack
 ) -> tuple[RunFolder, Task]:
     folder = RunFolder.find(workdir, asked.get("task", "*"))
-    if devices.is_leader():
+    if cluster.is_leader():
         stack.enter_context(folder.locked())
+        folder.check_usable()
     task = _checked_task(folder.resumed_config(asked))
     folder.check_same_data(task.config, task.checksum)
     return folder, task
@@ -107,12 +107,18 @@ def _check_processes_agree(task: Task, start: int) -> None:
         )
 
 
-def _introduce(config: Config, state: steps.State, start: int, folder: RunFolder) -> None:
+def _introduce(task: Task, state: steps.State, start: int, folder: RunFolder) -> None:
+    config = task.config
     parameters = sum(array.size for array in jax.tree.leaves(state.params))
     display.say(f"Task {config.task} on {devices.describe()}, in {folder.path}")
     display.say(
         f"{parameters:,} parameters, {config.dtype}, context {config.context}, "
         f"{model.attention_backend(config)} attention."
     )
+    if task.note:
+        display.say(f"Note: {task.note}")
+    if config.task == "text":
+        loss = frequency_loss(task.evaluation_set())
+        display.say(f"Byte frequencies alone give a loss of {loss:.4f}.")
     if start:
         display.say(f"Resuming from step {start} of {config.steps}.")

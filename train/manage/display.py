@@ -18,6 +18,10 @@ def say(line: str = "") -> None:
     print(printable(line).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
+def say_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr, flush=True)
+
+
 def say_metrics(row: dict[str, float], steps: int) -> None:
     say(
         f"step {row['step']:>{len(str(steps))}}/{steps}  loss {row['loss']:.4f}  "

@@ -16,10 +16,12 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from train import display
+from train import textfile
 from train.errors import TrainError
+from train.manage import display
 
 KEPT = 3
+_LONGEST_NAME = 80  # of an array, with room to spare: each becomes a folder
 _UNFINISHED = "*.orbax-checkpoint-tmp*"
 
 
@@ -28,11 +30,34 @@ def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
+def check_usable(run: Path, scratch: Path) -> None:
+    """Save and restore a trial in `scratch`, since Orbax takes fewer paths than the system does."""
+    path = str(scratch.resolve())
+    if os.sep == "/" and "\\" in path:  # A trial would scatter files outside the run.
+        cause = "Orbax reads the backslash in its full path as a /"
+    elif not textfile.is_unicode(path):
+        cause = "its full path is not UTF-8"
+    else:
+        trial = {"x" * _LONGEST_NAME: np.arange(2)}
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            _save(scratch / "0", trial)
+            _restore(scratch / "0", trial)
+            return
+        except Exception as error:
+            cause = f"a trial failed with {_cause(error)}"
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    raise TrainError(
+        f"Checkpoints cannot be kept in {run.resolve()}: {cause}. Choose another --workdir, and "
+        "move the run there if there is one."
+    )
+
+
 def save(folder: Path, step: int, state: Any) -> None:
     state = jax.device_get(state)
     try:
-        with _checkpointer() as orbax:
-            orbax.save(folder.resolve() / str(step), {"state": state, "checksum": _checksum(state)})
+        _save(folder / str(step), state)
     except Exception as error:  # Orbax reports a full disk as one of several types.
         _remove_unfinished(folder)
         raise TrainError(
@@ -63,6 +88,11 @@ def clear_after(folder: Path, step: int) -> None:
         if later > step:
             shutil.rmtree(folder / f"{later}.damaged", ignore_errors=True)
             (folder / str(later)).rename(folder / f"{later}.damaged")
+
+
+def _save(path: Path, state: Any) -> None:
+    with _checkpointer() as orbax:
+        orbax.save(path.resolve(), {"state": state, "checksum": _checksum(state)})
 
 
 def _restore(path: Path, shapes: Any) -> Any:

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from train import config_files, display
 from train.config import FIXED_ON_RESUME, Config
 from train.errors import TrainError
+from train.manage import checkpoints, config_files, display, metrics
 
 FORMAT_VERSION = 1
 _RUNS = Path("runs")
+_TRIAL = "trial.unfinished"
 
 
 class RunFolder:
@@ -26,18 +27,24 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
 
     @classmethod
-    def create(cls, path: Path | None, task: str) -> "RunFolder":
-        """Make the folder `path`, or else the next free one of runs/TASK-1, runs/TASK-2, ..."""
-        if path is not None:
-            path.mkdir(parents=True, exist_ok=True)
-            return cls(path)
-        _RUNS.mkdir(exist_ok=True)
-        numbers = itertools.count(1)
-        while True:
-            with contextlib.suppress(FileExistsError):
-                path = _RUNS / f"{task}-{next(numbers)}"
-                path.mkdir()
-                return cls(path)
+    @contextlib.contextmanager
+    def created(cls, path: Path | None, task: str) -> Iterator["RunFolder"]:
+        """Make the folder `path`, or else the next free one of runs/TASK-1, runs/TASK-2, ...
+
+        The folders made here are removed again if nothing was put in them.
+        """
+        parent = path or _RUNS
+        made = [folder for folder in (parent, *parent.parents) if not folder.exists()]
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+            if path is None:
+                path = _make_numbered(task)
+                made.insert(0, path)
+            yield cls(path)
+        finally:
+            for folder in made:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
 
     @classmethod
     def find(cls, path: Path | None, task: str = "*") -> "RunFolder":
@@ -55,8 +62,12 @@ class RunFolder:
             raise TrainError(
                 f"{self.path} already holds a run. Add --resume, or choose another --workdir."
             )
-        if any(path != _unfinished(self.config_file) for path in self.path.iterdir()):
+        if set(self.path.iterdir()) - {_unfinished(self.config_file), self.path / _TRIAL}:
             raise TrainError(f"{self.path} is not empty. Choose a new or empty --workdir.")
+
+    def check_usable(self) -> None:
+        parent = self.checkpoints if self.checkpoints.is_dir() else self.path  # it may be a link
+        checkpoints.check_usable(self.path, parent / _TRIAL)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -110,23 +121,23 @@ class RunFolder:
 
     def begin(self, config: Config, data_checksum: int, step: int) -> None:
         """Record the config, and drop the rows after `step`, which are about to be redone."""
+        rows = [row for row in metrics.read(self.metrics_file) if row.step <= step]
         facts = {"format_version": FORMAT_VERSION, "data_checksum": data_checksum}
         _replace(self.config_file, config_files.to_toml(config, facts))
-        rows = [row for row in self.read_metrics() if row["step"] <= step]
-        _replace(self.metrics_file, "".join(json.dumps(row) + "\n" for row in rows))
+        _replace(self.metrics_file, "".join(row.line + "\n" for row in rows))
         self.checkpoints.mkdir(exist_ok=True)
-
-    def read_metrics(self) -> list[dict[str, float]]:
-        """The whole rows; a kill or a full disk may have torn the last."""
-        rows = []
-        with contextlib.suppress(FileNotFoundError):
-            for line in self.metrics_file.read_bytes().splitlines():
-                with contextlib.suppress(ValueError):
-                    rows.append(json.loads(line))
-        return rows
 
     def append_metrics(self, row: dict[str, float]) -> None:
         _write(self.metrics_file, "a", json.dumps(row) + "\n")
+
+
+def _make_numbered(task: str) -> Path:
+    numbers = itertools.count(1)
+    while True:
+        with contextlib.suppress(FileExistsError):
+            path = _RUNS / f"{task}-{next(numbers)}"
+            path.mkdir()
+            return path
 
 
 def _unfinished(path: Path) -> Path:
@@ -140,7 +151,7 @@ def _replace(path: Path, text: str) -> None:
 
 def _write(path: Path, mode: str, text: str) -> None:
     try:
-        with path.open(mode, encoding="utf-8", newline="\n") as file:
+        with path.open(mode, encoding="utf-8", errors="surrogateescape", newline="\n") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

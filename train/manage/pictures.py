@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 import jattn.plot
-from train import display
+from train.manage import display, metrics
 from train.model import Transformer
 from train.tasks import Task
 
@@ -19,18 +19,21 @@ _MAX_HEADS = 4
 _MAX_BLOCKS = 4
 
 
-def draw_curves(rows: list[dict[str, float]], task: Task, folder: Path) -> None:
+def draw_curves(rows: list[metrics.Row], task: Task, folder: Path) -> None:
+    rows = sorted(rows, key=lambda row: row.step)
+    steps = [float(row.step) for row in rows]
+
     def column(name: str) -> list[float]:
-        return [row[name] for row in rows]
+        return [row.values[name] for row in rows]
 
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     loss, accuracy = figure.subplots(1, 2, sharex=True)
-    loss.plot(column("step"), column("loss"), ".-", label="training batch")
-    loss.plot(column("step"), column("eval_loss"), ".-", label="held out")
+    loss.plot(steps, column("loss"), ".-", label="training batch")
+    loss.plot(steps, column("eval_loss"), ".-", label="held out")
     loss.set(xlabel="step", ylabel="nats per token", title="Loss", ylim=(0, None))
     loss.legend()
     loss.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    accuracy.plot(column("step"), column("eval_accuracy"), ".-", color="C1")
+    accuracy.plot(steps, column("eval_accuracy"), ".-", color="C1")
     unit = "bytes" if task.config.task == "text" else "whole sequences"
     accuracy.set(xlabel="step", title=f"Held-out {unit} right", ylim=(-0.02, 1.02))
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from train import display, steps
-from train.run_folder import RunFolder
+from train import steps
+from train.manage import display, metrics
+from train.manage.run_folder import RunFolder
 from train.tasks import Task
 
 _SAMPLES = 3
@@ -35,7 +36,7 @@ def draw_pictures(params: Any, task: Task, folder: RunFolder) -> None:
     if importlib.util.find_spec("matplotlib") is None:
         display.say("For the loss curve and attention maps, install matplotlib and use --resume.")
         return
-    from train import pictures
+    from train.manage import pictures
 
-    pictures.draw_curves(folder.read_metrics(), task, folder.path)
+    pictures.draw_curves(metrics.read(folder.metrics_file), task, folder.path)
     pictures.draw_attention(params, task, folder.path)

@@ -17,8 +17,8 @@ RUN_TABLE = "run"  # facts about a run, not settings, so that a run's config can
 
 
 def shipped() -> dict[str, Path]:
-    """The configs lie inside this package when installed, and beside it in a checkout."""
-    package = Path(__file__).resolve().parent
+    """The configs lie inside the train package when installed, and beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
