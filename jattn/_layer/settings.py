@@ -20,7 +20,8 @@ from jattn.rope import Rope
 Initializer = Callable[..., Array]
 Params = Mapping[str, Any]
 
-PROJECTIONS = ("query", "key", "value", "out", "gate")
+PROJECTIONS = ("query", "key", "value", "out")
+LINEAR_MAPS = (*PROJECTIONS, "gate")
 
 # The two kinds differ in name, so that a checkpoint of one does not load as the other.
 _LAYER_NORMS, _RMS_NORMS = ("query_ln", "key_ln"), ("query_norm", "key_norm")
@@ -80,10 +81,10 @@ def check(settings: Settings) -> None:
         raise ValueError(f"norm_epsilon must be 0 or more, got {settings.norm_epsilon}.")
     biased = settings.use_bias
     if not isinstance(biased, bool) and not (
-        isinstance(biased, tuple | list) and set(biased) <= set(PROJECTIONS)
+        isinstance(biased, tuple | list) and set(biased) <= set(LINEAR_MAPS)
     ):
         raise ValueError(
-            f"use_bias must be a bool or a tuple of names from {PROJECTIONS}, got {biased!r}."
+            f"use_bias must be a bool or a tuple of names from {LINEAR_MAPS}, got {biased!r}."
         )
     if settings.qk_norm not in (False, True, "layer", "full"):
         raise ValueError(
@@ -171,14 +172,14 @@ def from_matrices(
             f"w_v [{context_features}, kv_heads*d_v] and w_o [{heads}*d_v, any], "
             f"got {w_q.shape}, {w_k.shape}, {w_v.shape} and {w_o.shape}."
         ) from error
-    kernels = zip(PROJECTIONS[:4], (query, key, value, out), strict=True)
+    kernels = zip(PROJECTIONS, (query, key, value, out), strict=True)
     return {name: {"kernel": kernel} for name, kernel in kernels}
 
 
 def check_parameters(given: Params, wanted: Params) -> None:
     """Flax ignores a parameter that is not asked for, such as a checkpoint's biases."""
     have, want = _shapes(given), _shapes(wanted)
-    ours = (*PROJECTIONS, *_LAYER_NORMS, *_RMS_NORMS, "sinks")  # a subclass may add others
+    ours = (*LINEAR_MAPS, *_LAYER_NORMS, *_RMS_NORMS, "sinks")  # a subclass may add others
     if extra := sorted(name for name in have.keys() - want.keys() if name.split("/")[0] in ours):
         raise ValueError(
             f"The parameters hold {', '.join(extra)}, which this layer would ignore. "

@@ -17,7 +17,7 @@ from jattn._dispatch.attention import MAX_WEIGHT_BYTES, attend, dense_steps
 from jattn._dispatch.options import Options
 from jattn._engine import sharding
 from jattn._layer.inputs import Inputs, ProjectedContext, layer_call
-from jattn._layer.settings import PROJECTIONS, Params, Settings, check, from_matrices, norm_names
+from jattn._layer.settings import LINEAR_MAPS, Params, Settings, check, from_matrices, norm_names
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache, append, head_sizes
 from jattn.functional import merge_heads, project_output, project_qkv, split_heads, widen
@@ -129,7 +129,7 @@ def trace(
 def _cast(settings: Settings, params: Params, inputs: Inputs) -> tuple[Params, Inputs]:
     """Bring the projections and their inputs to one type. Norms and sinks keep their own."""
     arrays = (
-        {name: params[name] for name in PROJECTIONS if name in params},
+        {name: params[name] for name in LINEAR_MAPS if name in params},
         inputs.x,
         inputs.context,
     )
