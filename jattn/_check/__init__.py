@@ -1,0 +1,1 @@
+"""The parts of `python -m jattn`: the cases, the worker that runs them, and its supervisor."""
