@@ -93,15 +93,15 @@ def main(argv: list[str] | None = None) -> None:
         for race in SUITES[name](bench):
             print_race(race, rate_unit)
             results += race
+            report["suites"][name] = [asdict(x) for x in results]
+            if args.json:  # after every race, so an interrupted run keeps what it has
+                args.json.write_text(json.dumps(report, indent=1) + "\n")
         ratios = [x.ratio for x in results if x.name == "PyTorch" and x.ratio]
         if len(ratios) > 1:
             mean = statistics.geometric_mean(ratios)
             print(
                 f"PyTorch's time over jattn's: geometric mean {mean:.2f}, least {min(ratios):.2f}"
             )
-        report["suites"][name] = [asdict(x) for x in results]
-        if args.json:  # after every suite, so an interrupted run keeps what it has
-            args.json.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

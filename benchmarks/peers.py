@@ -83,13 +83,13 @@ def _jax(
     return compiled(name, run, *inputs, jax.device_put(mask), arrays=arrays)
 
 
-def ours(backend: str, case: Case, backward: bool) -> Contender:
+def ours(backend: str, case: Case, backward: bool, **options: Any) -> Contender:
     mask: Any = None if case.mask == "dense" else jattn.masks.causal()
     if case.mask == "window":
         mask = jattn.masks.window(case.window)
     if case.mask == "packed":
         mask &= jattn.masks.segments(case.document(jnp.arange(case.shape[2]))[None])
-    attend = functools.partial(jattn.attention, backend=backend)
+    attend = functools.partial(jattn.attention, backend=backend, **options)
     return _jax(f"jattn {backend}", attend, case, backward, mask, heads_axis=1)
 
 
@@ -168,7 +168,7 @@ def pytorch(case: Case, backward: bool) -> Contender:
     return _torch("PyTorch", attend, case, backward)
 
 
-def flex(case: Case, backward: bool) -> Contender:
+def flex(case: Case, backward: bool, **options: Any) -> Contender:
     import torch
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -176,7 +176,8 @@ def flex(case: Case, backward: bool) -> Contender:
     blocks = create_block_mask(
         lambda _, __, query, key: case.allows(query, key), 1, 1, length, length, _torch_device()
     )
-    attend = functools.partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks)
+    options["block_mask"] = blocks
+    attend = functools.partial(torch.compile(flex_attention, dynamic=False), **options)
     contender = _torch("FlexAttention", attend, case, backward)
     start = time.perf_counter()
     contender.run()

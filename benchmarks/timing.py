@@ -52,7 +52,7 @@ def race(
     case: str, mode: str, contenders: list[Contender], rounds: int, tolerance: float = 1e-4
 ) -> list[Result]:
     """Each contender's median over the rounds. Taking turns spreads the machine's noise fairly."""
-    _check(f"{case}, {mode}", contenders, tolerance)
+    check(f"{case}, {mode}", contenders, tolerance)
     deadline = time.perf_counter() + rounds * ROUND_SECONDS
     times: list[list[float]] = []
     while len(times) < rounds and (len(times) < 3 or time.perf_counter() < deadline):
@@ -74,7 +74,7 @@ def race(
     ]
 
 
-def _check(label: str, contenders: list[Contender], tolerance: float) -> None:
+def check(label: str, contenders: list[Contender], tolerance: float) -> None:
     """This first call is also the warm-up."""
     expected: list[np.ndarray] = []
     for each in contenders:

@@ -1,0 +1,105 @@
+"""`python -m jattn`, with faults put into its workers."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jattn.__main__ import main
+from jattn._check import supervisor
+
+FAULTY_WORKER = """
+import os, time
+from dataclasses import replace
+import jax, jattn
+from jattn._check import cases, worker
+
+names = os.environ["CASES"].split()
+small = replace(cases.CHECKS["causal, padded"], q_len=7, k_len=7, width=8)
+cases.CHECKS = {name: replace(small, batch=2 + i) for i, name in enumerate(names)}
+cases.timed = lambda on_cpu: {"small": small}
+attention, runs = jattn.attention, []
+
+def race():
+    runs.append(None)
+    return jax.numpy.float32(len(runs) == 4)
+
+def faulty(q, *args, backend, **options):
+    fault = names[len(q) - 2] if backend == "tiled" else None
+    output = attention(q, *args, backend=backend, **options)
+    if fault == "crash":
+        os.abort()
+    if fault == "hang":
+        time.sleep(600)
+    if fault == "raise":
+        raise RuntimeError("no \\x1b[2J such luck")
+    if fault == "race":
+        return output + jax.pure_callback(race, jax.ShapeDtypeStruct((), "f4"))
+    if fault == "gradient":
+        return output + 0.01 * (q - jax.lax.stop_gradient(q))
+    return output * float("nan") if fault == "nan" else output
+
+jattn.attention = faulty
+worker.main()
+"""
+
+
+@pytest.fixture
+def check(monkeypatch, tmp_path):
+    """Runs small cases, each with the fault that it is named for. Gives the status and the JSON."""
+    monkeypatch.setattr(supervisor, "WORKER", [sys.executable, "-c", FAULTY_WORKER])
+
+    def run(cases, *args):
+        monkeypatch.setenv("CASES", cases)
+        status = main([*args, "--json", str(tmp_path / "report.json")])
+        return status, json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+def test_a_sound_backend_is_checked_and_then_timed(check, capsys):
+    status, report = check("sound", "tiled")
+    assert (status, report["passed"]) == (0, True)
+    assert 0 < report["values"][0]["error"] < 1e-5
+    assert report["speed"][0]["both_ms"] > 0
+    assert "jax " in report["machine"]["packages"]
+    assert capsys.readouterr().out.endswith("Passed: tiled.\n")
+
+
+def test_each_fault_costs_one_row(check, capsys):
+    status, report = check("gradient crash nan race raise sound", "tiled")
+    rows = {row["case"]: row for row in report["values"]}
+    results = ["wrong", "crashed", "wrong", "wrong", "failed", "ok"]
+    assert [row["result"] for row in rows.values()] == results
+    assert (status, report["passed"], report["speed"]) == (1, False, [])
+    assert rows["gradient"]["in"] == "dq"
+    assert rows["race"]["wrong_runs"] == 1
+    assert "in faulty" in rows["crash"]["log"]
+    assert "no [2J such luck" in capsys.readouterr().out
+
+
+def test_a_hang_shows_where_it_stood(check):
+    status, report = check("hang sound", "tiled", "--timeout", "0.01")
+    assert status == 1
+    assert [row["result"] for row in report["values"]] == ["timed out", "not run"]
+    assert "worker.py" in report["values"][0]["log"]
+
+
+def test_a_named_backend_that_cannot_run_has_not_passed(check):
+    status, report = check("sound", "cudnn")
+    assert status == 1
+    assert "NVIDIA" in report["values"][0]["reason"]
+
+
+@pytest.mark.parametrize("args", [["--timeout", "nan"], ["--json", "."]])
+def test_bad_arguments_are_named_before_any_work(args, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(args)
+    assert f"error: {args[0]}" in capsys.readouterr().err
+
+
+def test_it_runs_as_a_module():
+    done = subprocess.run([sys.executable, "-m", "jattn", "flash"], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "no backend 'flash' to check: choose from tiled" in done.stderr
