@@ -6,7 +6,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jattn import _moved, masks, parallel, positions, rope, scores
-from jattn._dispatch.attention import Explanation, attention, explain
+from jattn._dispatch.attention import attention
+from jattn._dispatch.explain import Explanation, explain
+from jattn._dispatch.merge import merge_attention
 from jattn._layer.inputs import ProjectedContext
 from jattn._layer.steps import trace
 from jattn._layer.trace import Trace
@@ -41,6 +43,7 @@ __all__ = [
     "explain",
     "masked_softmax",
     "masks",
+    "merge_attention",
     "merge_heads",
     "parallel",
     "positions",

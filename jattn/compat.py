@@ -14,12 +14,9 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import masks
-from jattn._core.checks import as_array, as_integers
-from jattn._core.dropout import Dropout
-from jattn._core.grid import Grid, ungroup_heads
-from jattn._dispatch import choice
+from jattn._core.checks import as_array, as_counts
 from jattn._dispatch.attention import attend, dense_steps
-from jattn._dispatch.options import Options, as_qkv, grid_of
+from jattn._dispatch.options import Options, as_qkv, grid_of, queries_of
 from jattn.masks._kinds import depends_on_position
 
 __all__ = ["dot_product_attention", "flax_attention_fn"]
@@ -46,7 +43,7 @@ def dot_product_attention(
 
     As there, the first query stands at the first key, and a mask or bias of rank 3 starts with
     the heads. Unlike there, a query with no key to read gives zeros. `implementation` None is the
-    backend "auto" and "xla" is "tiled". `return_residual` builds the scores in full.
+    backend "auto" and "xla" is "tiled".
 
     >>> q = jnp.ones((2, 16, 4, 8))  # [batch, seq, heads, d]
     >>> dot_product_attention(q, q, q, is_causal=True).shape
@@ -69,21 +66,26 @@ def dot_product_attention(
     real: ArrayLike = True
     if query_seq_lengths is not None:
         lengths = _per_example("query_seq_lengths", query_seq_lengths, q)
-        real = jnp.arange(q.shape[-2])[:, None] < lengths[..., None, None, None]
+        real = (
+            _with_rank(q.ndim, jnp.arange(q.shape[-2], dtype=jnp.int32)[:, None])
+            < lengths[..., None, None, None]
+        )
         q = jnp.where(real, q, 0)
     options = Options.of(
+        queries_of(q),
         mask=functools.reduce(operator.and_, terms) if terms else None,
         bias=_as_bias(bias, q.ndim),
         scale=scale,
         q_offset=0,
         backend=_BACKENDS[implementation],
+        return_lse=return_residual,
     )
-    output = jnp.where(real, attend(q, k, v, options), 0)
+    result = attend(q, k, v, options)
+    output = jnp.where(real, result[0] if return_residual else result, 0)
     output = output.swapaxes(-2, -3).reshape(*query.shape[:-1], v.shape[-1])
     if not return_residual:
         return output
-    scores = dense_steps(q, k, v, options).masked_scores
-    residual = jax.nn.logsumexp(jax.lax.stop_gradient(scores), axis=-1, keepdims=True)
+    residual = jax.lax.stop_gradient(result[1])[..., None]
     residual = jnp.where(real, residual, -jnp.inf).swapaxes(-2, -3)
     return output, residual.reshape(query.shape[:-1]).astype(q.dtype)
 
@@ -142,6 +144,7 @@ def flax_attention_fn(
     if drops and dropout_rng is None:
         raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng, or deterministic=True.")
     options = Options.of(
+        queries_of(q),
         mask=mask,
         bias=_as_bias(bias, q.ndim),
         q_offset=0 if is_causal else None,
@@ -157,18 +160,8 @@ def flax_attention_fn(
             module.sow(nnx.Intermediate, "attention_weights", weights)
         else:
             module.sow("intermediates", "attention_weights", weights)
-    run = _attend_with_one_pattern if drops and broadcast_dropout and q.size * v.size else attend
-    return run(q, k, v, options).swapaxes(-2, -3)
-
-
-@jax.jit
-def _attend_with_one_pattern(q: Array, k: Array, v: Array, options: Options) -> Array:
-    """Flax's default dropout: all examples and heads lose the same weights."""
-    assert options.rng is not None
-    one_head = Grid((1,) * (q.ndim - 3), 1, 1, q.shape[-2], k.shape[-2])
-    dropout = Dropout.draw(options.rng, options.dropout_rate, one_head)
-    output = choice.run(options.backend, options.call(q, k, v).replace(dropout=dropout))
-    return ungroup_heads(output).astype(q.dtype)
+    options = options.replace(one_dropout_pattern=drops and bool(broadcast_dropout))
+    return attend(q, k, v, options).swapaxes(-2, -3)
 
 
 def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:
@@ -217,7 +210,7 @@ def _window(size: Any) -> masks.Mask:
 
 
 def _per_example(name: str, lengths: ArrayLike, q: Array) -> Array:
-    lengths = as_integers(name, lengths)
+    lengths = as_counts(name, lengths)
     if lengths.shape != q.shape[:-3]:
         raise ValueError(
             f"{name} must have shape {q.shape[:-3]}, one per example, got {lengths.shape}."

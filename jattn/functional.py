@@ -129,4 +129,4 @@ def project_output(x: Array, w_o: Array, *, precision: PrecisionLike = None) -> 
 def widen(x: Array) -> Array:
     """Half precision rounds scores too coarsely (513 becomes 512), so use float32 at least."""
     x = jnp.asarray(x)
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x if x.dtype in (jnp.float32, jnp.float64) else x.astype(jnp.float32)

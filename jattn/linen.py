@@ -1,4 +1,4 @@
-"""The layer for Flax's linen API. It owns the parameters; `jattn._layer.steps` does the computing."""
+"""The layer for Flax's linen API. It owns the parameters; `_layer/` does the computing."""
 
 from functools import partial
 from typing import Any

@@ -11,12 +11,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jattn._backends import cudnn
-from jattn._backends.tiled import Tiled
-from jattn._core.grid import ungroup_heads
+from jattn._core.checks import check_keywords
 from jattn._dispatch import choice
-from jattn._dispatch.attention import attend
-from jattn._dispatch.options import Options, as_qkv, grid_of
+from jattn._dispatch.attention import attend, off_grid
+from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, queries_of
 from jattn._engine import ring, sharding
+from jattn._engine.device import target
+from jattn._engine.online import Tiled
 
 __all__ = ["attention"]
 
@@ -34,7 +35,7 @@ def attention(
     head_axis: _Axis = None,
     seq_axis: _Axis = None,
     **options: Any,
-) -> Array:
+) -> Any:
     """`jattn.attention`, with each device computing its share on the best backend it has.
 
     `batch_axis`, `head_axis` and `seq_axis` name the axes of `mesh` that split the first batch
@@ -50,7 +51,9 @@ def attention(
             f"batch_axis, head_axis and seq_axis must name different axes of the mesh, which has "
             f"{mesh.axis_names}; got {batch_axis!r}, {head_axis!r} and {seq_axis!r}."
         )
-    return _attend(*as_qkv(q, k, v), Options.of(**options), mesh, batch, heads, seq)
+    check_keywords("parallel.attention", options, KEYWORDS)
+    q, k, v = as_qkv(q, k, v)
+    return _attend(q, k, v, Options.of(queries_of(q), **options), mesh, batch, heads, seq)
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6, 7))
@@ -63,7 +66,7 @@ def _attend(
     batch: _Names,
     heads: _Names,
     seq: _Names,
-) -> Array:
+) -> Any:
     def devices(names: _Names) -> int:
         return math.prod(mesh.shape[name] for name in names)
 
@@ -92,11 +95,12 @@ def _attend(
     if copies > 1:
         k, v = (place(x, sharding.spec(x.shape, (*batch_axes, (), seq))) for x in (k, v))
         k, v = jnp.repeat(k, copies, -3), jnp.repeat(v, copies, -3)
-    call = options.call(place(q, whole), k, v)
+    call = options.on_grid(place(q, whole), k, v)
 
     seq = seq if devices(seq) > 1 else ()
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
-    backend = choice.resolve(options.backend, shapes)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        backend = choice.choose(options.backend, shapes, target()).backend
     local = partial(choice.run, options.backend)
     keys: _Names = ()  # the axes that split the keys
     if seq and backend is cudnn:
@@ -121,11 +125,14 @@ def _attend(
 
     specs = jax.tree.map(spec, call)
     run = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=specs.q)
-    output = ungroup_heads(run(jax.tree.map(place, call, specs)))
-    output = place(output.astype(q.dtype), whole)
-    if mesh.explicit_axes:
-        return output
-    return jax.lax.with_sharding_constraint(output, NamedSharding(mesh, whole))
+
+    def split_like_q(x: Array) -> Array:
+        spec = PartitionSpec(*tuple(whole)[: x.ndim])
+        if mesh.explicit_axes:
+            return place(x, spec)
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(split_like_q, off_grid(run(jax.tree.map(place, call, specs)), q, options))
 
 
 def _only(spec: PartitionSpec, kept: _Names) -> PartitionSpec:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from jattn._backends.native import kernel
-from jattn._backends.tiled import Tiled
 from jattn._dispatch import choice
+from jattn._engine.online import Tiled
 from tests.support.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
 
 # The suite's time goes into compiling small programs that run once.

@@ -10,22 +10,33 @@ from jax import Array, lax
 from jattn._core.grid import ungroup_heads
 from jattn._engine import sharding
 from jattn._engine.call import Call
+from jattn._engine.device import Device
+from jattn._engine.kernel import Takes
 from jattn._engine.opaque import first_order
 from jattn.masks._kinds import UNBOUNDED, Lengths, Window
+from jattn.masks._reading import read
 
 IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"
 
 
-def refusal(call: Call) -> str | None:
-    return device_refusal() or _array_refusal(call) or _option_refusal(call) or _mask_refusal(call)
+TAKES = Takes(dtypes=(jnp.bfloat16, jnp.float16), masks=(Window, Lengths))
 
 
-def device_refusal() -> str | None:
-    device = jax.local_devices()[0]
-    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+def refusal(call: Call, device: Device) -> str | None:
+    return (
+        device_refusal(device)
+        or TAKES.refusal(call)
+        or _array_refusal(call)
+        or _option_refusal(call)
+        or _mask_refusal(call)
+    )
+
+
+def device_refusal(device: Device) -> str | None:
+    if device.platform != "cuda":
         return "it needs an NVIDIA GPU"
-    if float(device.compute_capability) < 8:
-        return f"it needs compute capability 8.0, and the GPU has {device.compute_capability}"
+    if (device.capability or 0) < 8:
+        return f"it needs compute capability 8.0, and the GPU has {device.capability}"
     return None
 
 
@@ -44,19 +55,14 @@ def _array_refusal(call: Call) -> str | None:
 
 
 def _option_refusal(call: Call) -> str | None:
-    for name in ("bias", "score_mod", "sinks", "dropout"):
-        if getattr(call, name) is not None:
-            return f"it takes no {name}"
     if call.precision not in (None, lax.Precision.DEFAULT):
         return "it rounds the weights to half precision, and precision asks for more"
     return None
 
 
 def _mask_refusal(call: Call) -> str | None:
-    terms = [] if call.mask is None else list(call.mask.terms())
-    if not all(isinstance(term, Window | Lengths) for term in terms):
-        return "it takes only causal, window and lengths masks, joined with &"
-    window, lengths = _window(call), _lengths(call)
+    reading = read(call.mask)
+    window, lengths = reading.window, reading.lengths
     if window is None:
         return None
     if window.right:
@@ -68,29 +74,16 @@ def _mask_refusal(call: Call) -> str | None:
     return None
 
 
-def _window(call: Call) -> Window | None:
-    terms = () if call.mask is None else call.mask.terms()
-    windows = [term for term in terms if isinstance(term, Window)]
-    if not windows:
-        return None
-    return Window(min(each.left for each in windows), min(each.right for each in windows))
-
-
-def _lengths(call: Call) -> list[Array]:
-    terms = () if call.mask is None else call.mask.terms()
-    return [term.n for term in terms if isinstance(term, Lengths)]
-
-
-def tile(call: Call) -> None:
+def table(call: Call, device: Device) -> None:
     return None
 
 
 def run(call: Call) -> Array:
     *batch, kv_heads, group, _, k_len = call.shape
-    window, extra = _window(call), []
-    if lengths := _lengths(call):
+    reading = read(call.mask)
+    window, extra = reading.window, []
+    if (n := reading.key_count()) is not None:
         # cuDNN masks with a finite constant, so padding and empty examples are made harmless here.
-        n = lengths[0] if len(lengths) == 1 else jnp.stack(jnp.broadcast_arrays(*lengths)).min(0)
         call = call.without_unread(Lengths(n).allows(call.cells))
         extra = [jnp.broadcast_to(jnp.clip(n, 1, k_len), (*batch, 1, 1, 1, 1)).reshape(-1)]
 

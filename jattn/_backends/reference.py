@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._core.grid import map_axes
-from jattn._engine.call import Call
+from jattn._engine.call import Call, Output
+from jattn._engine.device import Device
+from jattn._engine.rows import log_denominator
 from jattn.functional import masked_softmax
 
 
@@ -17,16 +19,19 @@ class Steps(NamedTuple):
     output: Array
 
 
-def refusal(call: Call) -> None:
+def refusal(call: Call, device: Device) -> None:
     return None
 
 
-def tile(call: Call) -> None:
+def table(call: Call, device: Device) -> None:
     return None
 
 
-def run(call: Call) -> Array:
-    return steps(call).output
+def run(call: Call) -> Output:
+    found = steps(call)
+    if not call.with_lse:
+        return found.output
+    return found.output, log_denominator(_with_sinks(found.masked_scores, call))[..., None]
 
 
 def steps(call: Call) -> Steps:
@@ -38,14 +43,18 @@ def _one_sequence(call: Call) -> Steps:
     allowed = None if mask is None else mask.allows(call.cells)
     call = call.without_unread(allowed)
     scores = call.masked_scores(allowed)
-    if call.sinks is None:
-        weights = masked_softmax(scores)
-    else:  # a sink is one more score in each row, with no value behind it
-        sinks = jnp.broadcast_to(call.sinks.astype(scores.dtype), (*scores.shape[:-1], 1))
-        weights = masked_softmax(jnp.concatenate([scores, sinks], axis=-1))[..., :-1]
+    weights = masked_softmax(_with_sinks(scores, call))[..., : scores.shape[-1]]
     output = call.weigh_values(weights)
     if allowed is None:
         return Steps(jnp.ones(scores.shape, bool), scores, weights, output)
     # A row that reads nothing stays zero even if other rows read a NaN.
     output = jnp.where(allowed.any(-1)[..., None, None], output, 0)
     return Steps(jnp.broadcast_to(allowed, scores.shape), scores, weights, output)
+
+
+def _with_sinks(scores: Array, call: Call) -> Array:
+    """A sink is one more score in each row, with no value behind it."""
+    if call.sinks is None:
+        return scores
+    sinks = jnp.broadcast_to(call.sinks.astype(scores.dtype), (*scores.shape[:-1], 1))
+    return jnp.concatenate([scores, sinks], axis=-1)

@@ -1,6 +1,8 @@
 """Checks on single arguments. Each error says what came, what was expected and what to do."""
 
+import difflib
 import numbers
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -10,12 +12,16 @@ from jax import Array
 
 Shape = tuple[int, ...]
 
+INT32_MAX = 2**31 - 1
+
 _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
 
 def as_array(name: str, value: Any) -> Array:
     try:
         return jnp.asarray(value)
+    except OverflowError as error:
+        raise ValueError(f"{name} must fit in int32, got {value}.") from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}.") from error
 
@@ -29,6 +35,31 @@ def as_integers(name: str, value: Any) -> Array:
     if isinstance(value, np.ndarray) and (value.astype(array.dtype) != value).any():
         raise ValueError(f"{name} must fit in {array.dtype}, got values up to {abs(value).max()}.")
     return array
+
+
+def as_counts(name: str, value: Any) -> Array:
+    """Numbers of keys, in int32. No position is larger, so larger ones mean all keys."""
+    known = concrete(value)
+    if known is not None and not isinstance(value, Array) and _all_integers(known):
+        value = np.asarray(np.clip(known.astype(object), -INT32_MAX, INT32_MAX), np.int32)
+    array = as_integers(name, value)
+    if known is not None and (known < 0).any():
+        raise ValueError(f"{name} cannot be negative: it must be at least 0, got {known.min()}.")
+    return array if array.dtype == jnp.int32 else saturated(array)
+
+
+def _all_integers(x: np.ndarray) -> bool:
+    """NumPy keeps those beyond 64 bits as objects."""
+    return x.dtype.kind in "iu" or (x.dtype == object and all(isinstance(n, int) for n in x.flat))
+
+
+def saturated(x: Array) -> Array:
+    """Integers as int32, stopping at its ends where a cast would wrap."""
+    limits = jnp.iinfo(x.dtype)
+    low, high = (
+        np.array(n, x.dtype) for n in (max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX))
+    )
+    return jnp.clip(x, low, high).astype(jnp.int32)
 
 
 def as_flags(name: str, value: Any) -> Array:
@@ -65,6 +96,14 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
         raise TypeError(f"{name} must be a Python int, got {type(value).__name__}.")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+
+
+def check_keywords(public_name: str, given: Iterable[str], known: Collection[str]) -> None:
+    for keyword in given:
+        if keyword not in known:
+            nearest = difflib.get_close_matches(keyword, list(known), 1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"It takes {', '.join(known)}."
+            raise TypeError(f"{public_name} takes no keyword {keyword!r}. {advice}")
 
 
 def check_floating(**arrays: Array) -> None:

@@ -65,7 +65,7 @@ class Grid:
         return x.reshape((1,) * (len(self.batch) + 4) + x.shape)
 
     def per_example(self, name: str, x: Array) -> Array:
-        return x.reshape(*self.batch_axes(name, x.shape), 1, 1, 1, 1)
+        return x.reshape(*batch_axes(name, x.shape, self.batch), 1, 1, 1, 1)
 
     def per_query(self, name: str, x: Array) -> Array:
         return x.reshape(*self._along(name, x, self.q_len, "query"), 1, 1, self.q_len, 1)
@@ -104,26 +104,27 @@ class Grid:
         grouped = (1, 1) if x.shape[axis] == 1 else (self.kv_heads, self.group)
         return x.reshape(*x.shape[:axis], *grouped, *x.shape[axis + 1 :])
 
-    def batch_axes(self, name: str, leading: Shape) -> Shape:
-        """Check the axes that an array has in place of the batch's."""
-        if len(leading) <= len(self.batch) and all(size == 1 for size in leading):
-            return (1,) * len(self.batch)
-        if len(leading) != len(self.batch) or any(
-            size not in (1, full) for size, full in zip(leading, self.batch, strict=True)
-        ):
-            raise ValueError(
-                f"{name} has batch axes {leading}, but the inputs have {self.batch}. "
-                "Give it the same ones, or size 1 for an axis along which it is shared."
-            )
-        return leading
-
     def _along(self, name: str, x: Array, length: int, what: str) -> Shape:
         if x.shape[-1:] != (length,):
             raise ValueError(
                 f"{name} has shape {x.shape}, but needs one entry per {what} on its last axis: "
                 f"{(*self.batch, length)}."
             )
-        return self.batch_axes(name, x.shape[:-1])
+        return batch_axes(name, x.shape[:-1], self.batch)
+
+
+def batch_axes(name: str, leading: Shape, batch: Shape) -> Shape:
+    """Check the axes that an array has in place of the batch's."""
+    if len(leading) <= len(batch) and all(size == 1 for size in leading):
+        return (1,) * len(batch)
+    if len(leading) != len(batch) or any(
+        size not in (1, full) for size, full in zip(leading, batch, strict=True)
+    ):
+        raise ValueError(
+            f"{name} has batch axes {leading}, but the inputs have {batch}. "
+            "Give it the same ones, or size 1 for an axis along which it is shared."
+        )
+    return leading
 
 
 def ungroup_heads(output: Array) -> Array:

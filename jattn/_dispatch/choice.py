@@ -1,86 +1,112 @@
-"""Which backend takes a call. `auto` decides from shapes, types and the platform alone."""
+"""Which backend takes a call. `auto` decides from shapes, types and the device alone."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-from jax import Array, lax
+from jax import lax
 
-from jattn._backends import cudnn, native, reference
-from jattn._backends.tiled import Tiled
+from jattn._backends import cudnn, native, reference, tiled
+from jattn._core.checks import Shape
 from jattn._engine import sharding
-from jattn._engine.call import Backend, Call
+from jattn._engine.call import Backend, Call, Output
+from jattn._engine.device import Device, target
+from jattn._engine.kernel import Kernel
+from jattn._engine.online import Tiled
 
-BACKENDS: dict[str, Backend] = {
-    "reference": reference,
-    "tiled": Tiled(),
-    "native": native.BACKEND,
-    "cudnn": cudnn,
-}
+BACKENDS: dict[str, Backend] = {"reference": reference, "tiled": tiled.BACKEND, "cudnn": cudnn}
+KERNELS: dict[str, Callable[[], Kernel]] = {"native": native.record}
+# In order of preference. A kernel of our own joins once it has passed on real hardware, and won.
+AUTO = ("cudnn", "native", "reference", "tiled")
 
-# On a CPU, plain XLA beats the loop over tiles only while the scores stay in the cache, and
-# while there is too little to skip. On an accelerator it wins for as long as they fit.
+# On a CPU, building all scores at once beats the loop over tiles only while they stay in the
+# cache, and while there is too little to skip. On an accelerator it wins for as long as they fit.
 CPU_SCORE_BYTES = 4 * 2**20
 CPU_KEYS = 512
 ACCELERATOR_SCORE_BYTES = 2**30
 
 
+class Choice(NamedTuple):
+    name: str
+    backend: Backend
+    reasons: dict[str, str]  # why each other backend does not run
+
+
 def check_name(name: Any) -> None:
-    known = ["auto", *BACKENDS]
+    known = ["auto", *BACKENDS, *KERNELS]
     if name not in known:
         raise ValueError(f"backend must be one of {', '.join(map(repr, known))}, got {name!r}.")
 
 
-def choose(name: str, call: Call) -> tuple[str, dict[str, str]]:
-    """The backend that runs, and why each other one does not."""
-    refusals = {each: backend.refusal(call) for each, backend in BACKENDS.items()}
+def choose(name: str, call: Call, device: Device) -> Choice:
+    names = [*BACKENDS, *KERNELS]
+    if any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(call) for n in x.shape):
+        symbolic = "its tiles need sizes that are known, not symbolic"
+        if name not in ("auto", "reference"):
+            raise ValueError(_cannot(name, symbolic, "'auto' or 'reference'"))
+        return Choice("reference", reference, {x: symbolic for x in names if x != "reference"})
     if name == "auto":
-        refusals["reference"] = _too_large_for_reference(call)
-        if jax.default_backend() != "cpu":
-            refusals["native"] = "it runs on a CPU, and the default device is not one"
-        order = ("cudnn", "native", "reference", "tiled")
-        name = next(each for each in order if refusals[each] is None)
-        otherwise = f"{name} is faster for this call"
-    elif refusals[name] is None:
-        otherwise = f"backend={name!r} was asked for"
-    else:
-        raise ValueError(
-            f"backend={name!r} cannot take this call: {refusals[name]}. "
-            "Use backend='auto' or 'tiled', which take every call."
-        )
-    return name, {each: why or otherwise for each, why in refusals.items() if each != name}
+        return _auto(call, device)
+    backend = BACKENDS.get(name) or Tiled(tiled.tile_for, (KERNELS[name](),), falls_back=False)
+    if reason := backend.refusal(call, device):
+        raise ValueError(_cannot(name, reason, "'auto' or 'tiled'"))
+    return Choice(name, backend, {x: f"backend={name!r} was asked for" for x in names if x != name})
 
 
-def resolve(name: str, call: Call) -> Any:
-    """The backend object for a name or for `auto`."""
-    chosen, _ = choose(name, call)
-    if name == "auto" and chosen == "native":
-        return native.PORTABLE
-    return BACKENDS[chosen]
-
-
-def run(name: str, call: Call) -> Array:
-    backend = resolve(name, call)
+def run(name: str, call: Call) -> Output:
+    backend = choose(name, call, target(call)).backend
 
     def on_shards(backend: Backend) -> Any:
         return lambda call: sharding.on_shards(backend.run, call, call.cells.rank)
 
     if name == "auto" and backend is cudnn:  # the arrays may yet turn out to be on the CPU
-        tiled = BACKENDS["tiled"]
         return lax.platform_dependent(
             call,
             cuda=on_shards(backend),
-            default=lambda call: on_shards(tiled)(call).astype(call.q.dtype),
+            default=lambda call: on_shards(tiled.BACKEND)(call).astype(call.q.dtype),
         )
     return on_shards(backend)(call)
 
 
-def _too_large_for_reference(call: Call) -> str | None:
-    on_cpu = jax.default_backend() == "cpu"
+def _auto(call: Call, device: Device) -> Choice:
+    refusals = {name: backend.refusal(call, device) for name, backend in BACKENDS.items()}
+    refusals["reference"] = _too_large_at_once(call, device.platform)
+    kernels = []
+    for name, record in KERNELS.items():
+        kernel = record()
+        refusals[name] = kernel.refusal(call, device)
+        if refusals[name] is None and name not in AUTO:
+            refusals[name] = "auto leaves it alone until it has passed on real hardware"
+        elif refusals[name] is None:
+            kernels.append(kernel)  # the program may yet be lowered for its platform
+            if not kernel.runs_on(device.platform):
+                refusals[name] = f"it is for {kernel.platform}, and the device is {device.platform}"
+    name = next(each for each in AUTO if refusals[each] is None)
+    reasons = {x: why or f"{name} is faster for this call" for x, why in refusals.items()}
+    del reasons[name]
+    if name in BACKENDS and name not in ("reference", "tiled"):
+        return Choice(name, BACKENDS[name], reasons)
+    choose_tile = _one_tile_if_small if name == "reference" else tiled.tile_for
+    return Choice(name, Tiled(choose_tile, tuple(kernels)), reasons)
+
+
+def _one_tile_if_small(call: Call, platform: str) -> Shape:
+    """How `auto` builds all scores at once. It is asked at lowering, when `vmap`'s axes show."""
+    return tiled.tile_for(call, platform) if _too_large_at_once(call, platform) else call.shape
+
+
+def _too_large_at_once(call: Call, platform: str) -> str | None:
+    if call.k_scale is not None:
+        return "it would turn a whole int8 cache into floats"
     size = math.prod(call.shape) * call.dtype.itemsize
-    budget = CPU_SCORE_BYTES if on_cpu else ACCELERATOR_SCORE_BYTES
+    budget = CPU_SCORE_BYTES if platform == "cpu" else ACCELERATOR_SCORE_BYTES
     if size > budget:
         return f"its scores would take {size / 2**20:,.1f} MiB, and auto allows {budget >> 20}"
-    if on_cpu and call.shape[-1] > CPU_KEYS:
+    if platform == "cpu" and call.shape[-1] > CPU_KEYS:
         return f"it skips nothing, and auto gives it at most {CPU_KEYS} keys"
     return None
+
+
+def _cannot(name: str, reason: str, others: str) -> str:
+    return f"backend={name!r} cannot take this call: {reason}. Use backend={others}, which take it."

@@ -1,5 +1,6 @@
 """A caller's options as one value, and the checks that turn them into a call for a backend."""
 
+import inspect
 import numbers
 from typing import Any
 
@@ -8,16 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
+from jax.export import is_symbolic_dim
 from jax.lax import PrecisionLike
 
-from jattn._core.checks import as_array, as_integers, check_floating
+from jattn._core.checks import (
+    INT32_MAX,
+    Shape,
+    as_array,
+    as_integers,
+    check_floating,
+    concrete,
+    saturated,
+)
 from jattn._core.dropout import Dropout
 from jattn._core.grid import Grid
 from jattn._dispatch import choice
 from jattn._engine.call import Call
 from jattn.functional import widen
 from jattn.masks._kinds import Mask, as_mask, depends_on_position
-from jattn.scores import ScoreMod, as_score_mod
+from jattn.scores._kinds import ScoreMod, as_score_mod
+
+_EARLIEST = -(2**30)  # so that a key's position less a query's fits in int32
 
 
 class Options(struct.PyTreeNode):
@@ -35,11 +47,18 @@ class Options(struct.PyTreeNode):
     dropout_rate: float = struct.field(pytree_node=False)
     precision: PrecisionLike = struct.field(pytree_node=False)
     backend: str = struct.field(pytree_node=False)
+    return_lse: bool = struct.field(pytree_node=False, default=False)
+    # Not keywords of `attention`:
     key_positions: Array | None = None  # a rolling cache holds its keys out of order
+    k_scale: Array | None = None  # [..., kv_heads, k_len], for an int8 cache
+    v_scale: Array | None = None
+    one_dropout_pattern: bool = struct.field(pytree_node=False, default=False)  # as in Flax
 
     @classmethod
     def of(
         cls,
+        queries: Shape,
+        /,
         *,
         mask: Any = None,
         bias: Any = None,
@@ -51,8 +70,12 @@ class Options(struct.PyTreeNode):
         rng: Any = None,
         precision: Any = None,
         backend: Any = "auto",
+        return_lse: Any = False,
     ) -> "Options":
-        """Check all that can be checked without q, k and v."""
+        """Check all that needs only the queries' `(*batch, q_len)`, and trace users' functions.
+
+        This must run at the user's call, outside any `jax.jit` of ours.
+        """
         check_dropout_rate(dropout_rate)
         if dropout_rate and rng is None:
             raise ValueError(
@@ -63,23 +86,24 @@ class Options(struct.PyTreeNode):
         if is_number and not np.isfinite(float(scale)):
             raise ValueError(f"scale must be finite, got {scale}.")
         return cls(
-            mask=None if mask is None else as_mask(mask),
+            mask=None if mask is None else as_mask(mask).traced(queries[:-1]),
             bias=None if bias is None else _as_bias(bias),
-            score_mod=None if score_mod is None else as_score_mod(score_mod),
+            score_mod=None if score_mod is None else as_score_mod(score_mod).traced(),
             sinks=None if sinks is None else as_array("sinks", sinks),
             array_scale=None if scale is None or is_number else as_array("scale", scale),
-            q_offset=None if q_offset is None else as_integers("q_offset", q_offset),
+            q_offset=None if q_offset is None else _as_offset(q_offset, queries[-1]),
             rng=_as_key(rng) if dropout_rate else None,
             scale=float(scale) if is_number else None,
             q_offset_is_zero=isinstance(q_offset, int) and q_offset == 0,
             dropout_rate=float(dropout_rate),
             precision=_as_precision(precision),
             backend=backend,
+            return_lse=bool(return_lse),
         )
 
-    def call(self, q: Array, k: Array, v: Array) -> Call:
+    def on_grid(self, q: Array, k: Array, v: Array) -> Call:
         """Check everything against q, k and v, and lay it on their grid."""
-        grid = grid_of(q, k, v)
+        grid = grid_of(q, k, v, quantized=self.k_scale is not None)
         unplaced = self.q_offset is None and grid.q_len != grid.k_len
         if unplaced and depends_on_position(self.mask, self.score_mod):
             raise ValueError(
@@ -88,7 +112,9 @@ class Options(struct.PyTreeNode):
                 f"q_offset={grid.k_len - grid.q_len} if they are the last ones, as in decoding, "
                 "or q_offset=0 if they are the first."
             )
-        scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
+        if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
+            return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, k, v)
+        scale = self.scale
         if self.array_scale is not None:
             if self.array_scale.shape:
                 raise ValueError(
@@ -102,6 +128,9 @@ class Options(struct.PyTreeNode):
                 raise ValueError(
                     f"sinks must have shape ({grid.heads},), one per head, got {self.sinks.shape}."
                 )
+        aligned = self.key_positions is None and (self.q_offset is None or self.q_offset_is_zero)
+        draws = Grid((1,) * len(grid.batch), 1, 1, grid.q_len, grid.k_len)
+        draws = draws if self.one_dropout_pattern else grid
         return Call(
             q=grid.group_heads(q, q.ndim - 3)[..., None, :],
             k=k[..., None, None, :, :],
@@ -111,19 +140,37 @@ class Options(struct.PyTreeNode):
             bias=None if self.bias is None else grid.per_score("bias", self.bias),
             score_mod=None if self.score_mod is None else self.score_mod.on_grid(grid),
             sinks=None if self.sinks is None else grid.per_head("sinks", self.sinks),
-            dropout=None if self.rng is None else Dropout.draw(self.rng, self.dropout_rate, grid),
-            scale=scale,
+            dropout=None if self.rng is None else Dropout.draw(self.rng, self.dropout_rate, draws),
+            scale=q.shape[-1] ** -0.5 if scale is None else scale,
             precision=self.precision,
-            aligned=self.key_positions is None and (self.q_offset is None or self.q_offset_is_zero),
+            aligned_at=(grid.q_len, grid.k_len) if aligned else None,
+            k_scale=None if self.k_scale is None else self.k_scale[..., None, None, :],
+            v_scale=None if self.v_scale is None else self.v_scale[..., None, None, :],
+            with_lse=self.return_lse,
         )
+
+    def placed(self, q_len: int) -> Array | None:
+        """For each example: do its queries' positions fit in int32? None if all surely do."""
+        if self.q_offset is None or self.q_offset_is_zero:
+            return None
+        offset = saturated(self.q_offset)
+        return (offset >= _EARLIEST) & (offset <= INT32_MAX - q_len)
+
+
+KEYWORDS = tuple(inspect.signature(Options.of).parameters)[1:]
+
+
+def queries_of(q: Any) -> Shape:
+    """`(*batch, q_len)`. A q of too low a rank is refused later, together with k and v."""
+    return (*q.shape[:-3], q.shape[-2] if q.ndim > 1 else 0)
 
 
 def as_qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
     return as_array("q", q), as_array("k", k), as_array("v", v)
 
 
-def grid_of(q: Array, k: Array, v: Array) -> Grid:
-    check_floating(q=q, k=k, v=v)
+def grid_of(q: Array, k: Array, v: Array, quantized: bool = False) -> Grid:
+    check_floating(**({"q": q} if quantized else {"q": q, "k": k, "v": v}))
     got = f"Got q {q.shape}, k {k.shape} and v {v.shape}, read as [..., heads, seq, d]."
     if q.ndim < 3 or not q.ndim == k.ndim == v.ndim:
         raise ValueError(
@@ -152,6 +199,21 @@ def check_dropout_rate(rate: Any) -> None:
         )
     if not 0 <= float(rate) < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}.")
+
+
+def _as_offset(q_offset: Any, q_len: int) -> Array:
+    offset, known = as_integers("q_offset", q_offset), concrete(q_offset)
+    latest = INT32_MAX - (0 if is_symbolic_dim(q_len) else q_len)
+    if (
+        known is not None
+        and known.size
+        and not _EARLIEST <= int(known.min()) <= int(known.max()) <= latest
+    ):
+        raise ValueError(
+            f"Positions are 32-bit integers, so q_offset must lie between {_EARLIEST} and "
+            f"{latest} here, got {known.tolist()}."
+        )
+    return offset
 
 
 def _as_bias(bias: Any) -> Array:

@@ -1,22 +1,33 @@
 """What a backend is given, what it must offer, and the mathematics that all of them share."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
+import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jax.lax import PrecisionLike
 
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
 from jattn._core.grid import Cells, grid_shape
+from jattn._engine.device import Device
 from jattn.functional import attention_scores
 from jattn.masks._kinds import Dense, Mask, intersect
 from jattn.scores import ScoreMod
 
+Output = Any
+"""[*batch, kv_heads, group, q_len, 1, d_v] in any floating type; if the call is `with_lse`, a pair
+of that and the log-sum-exp, laid out alike with a width of 1."""
+
+_HALF_PRODUCTS = {
+    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
+    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
+}
+
 
 class Call(struct.PyTreeNode):
-    """One checked call, with every array laid out as `jattn._core.grid` describes.
+    """One checked call, with every array laid out as `_core/grid.py` describes.
 
     A tile of a call, or one device's share of it, is again a call.
     """
@@ -32,8 +43,19 @@ class Call(struct.PyTreeNode):
     dropout: Dropout | None
     scale: float = struct.field(pytree_node=False)
     precision: PrecisionLike = struct.field(pytree_node=False)
-    # Known without looking at the cells: query i and key i both stand at position i.
-    aligned: bool = struct.field(pytree_node=False)
+    # The (q_len, k_len) at which query i and key i both stand at position i, if there is one.
+    aligned_at: Shape | None = struct.field(pytree_node=False)
+    # One number per key. With them, k and v are int8, and mean k * k_scale and v * v_scale.
+    k_scale: Array | None = struct.field(default=None, metadata={"public_name": "int8 cache"})
+    v_scale: Array | None = None
+    with_lse: bool = struct.field(
+        pytree_node=False, default=False, metadata={"public_name": "return_lse"}
+    )
+
+    @property
+    def aligned(self) -> bool:
+        """Is a cell's index known to be its position? A tile or a device's share is not aligned."""
+        return self.aligned_at == self.shape[-2:]
 
     @property
     def shape(self) -> Shape:
@@ -46,6 +68,15 @@ class Call(struct.PyTreeNode):
         wide = any(x.dtype == jnp.float64 for x in (self.q, self.k, self.v))
         return jnp.dtype(jnp.float64 if wide else jnp.float32)
 
+    def for_platform(self, platform: str) -> "Call":
+        """An accelerator multiplies half precision as it is, and adds in float32."""
+        stored = (self.k, self.v) if self.k_scale is None else ()
+        (name, *others) = {x.dtype.name for x in (self.q, *stored)}
+        able = {"cuda": ("bfloat16", "float16"), "tpu": ("bfloat16",)}.get(platform, ())
+        if others or name not in able or self.precision not in (None, lax.Precision.DEFAULT):
+            return self
+        return self.replace(precision=_HALF_PRODUCTS[name])
+
     def readable(self) -> Mask | None:
         """The mask, less the keys that a bias of -inf rules out."""
         if self.bias is None:
@@ -56,17 +87,21 @@ class Call(struct.PyTreeNode):
         """Zero the keys that no query reads and the queries that read none, as 0 * NaN is NaN."""
         if allowed is None:
             return self
-        read = allowed.any((-3, -2), keepdims=True)[..., None]
-        reads = allowed.any(-1, keepdims=True)[..., None]
-        return self.replace(
-            q=jnp.where(reads, self.q, 0),
-            k=jnp.where(read, self.k, 0),
-            v=jnp.where(read, self.v, 0),
+        read, reads = allowed.any((-3, -2), keepdims=True), allowed.any(-1, keepdims=True)
+        k, v = (jnp.where(read[..., None], x, 0) for x in (self.k, self.v))
+        k_scale, v_scale = jax.tree.map(
+            lambda x: jnp.where(read, x, 0), (self.k_scale, self.v_scale)
         )
+        q = jnp.where(reads[..., None], self.q, 0)
+        return self.replace(q=q, k=k, v=v, k_scale=k_scale, v_scale=v_scale)
 
     def scaled_scores(self) -> Array:
         q, k = self.q[..., 0, :].astype(self.dtype), self.k[..., 0, :, :].astype(self.dtype)
-        return attention_scores(q, k, self.scale, precision=self.precision)
+        if self.precision in _HALF_PRODUCTS.values():  # a scaled q would be rounded again
+            scores = attention_scores(q, k, 1.0, precision=self.precision) * self.scale
+        else:
+            scores = attention_scores(q, k, self.scale, precision=self.precision)
+        return scores if self.k_scale is None else scores * self.k_scale.astype(self.dtype)
 
     def masked_scores(self, allowed: Array | None) -> Array:
         """What the softmax sees: scale, then modifier, then bias, then mask."""
@@ -81,16 +116,17 @@ class Call(struct.PyTreeNode):
         """Dropout, then weights @ V, shaped like q but for its last axis."""
         if self.dropout is not None:
             weights = self.dropout.apply(weights, self.cells)
+        if self.v_scale is not None:
+            weights *= self.v_scale.astype(self.dtype)
         v = self.v[..., 0, :, :].astype(self.dtype)
         return jnp.einsum("...qk,...kd->...qd", weights, v, precision=self.precision)[..., None, :]
 
 
 class Backend(Protocol):
-    def refusal(self, call: Call) -> str | None:
+    def refusal(self, call: Call, device: Device) -> str | None:
         """Why it cannot take the call, judged from shapes, types and static options alone."""
 
-    def run(self, call: Call) -> Array:
-        """The output, [*batch, kv_heads, group, q_len, 1, d_v], in any floating type."""
+    def run(self, call: Call) -> Output: ...
 
-    def tile(self, call: Call) -> Shape | None:
-        """The block of the grid that it skips when the mask empties it, if it is known to."""
+    def table(self, call: Call, device: Device) -> Array | None:
+        """The tile table that it skips by, if that is known."""

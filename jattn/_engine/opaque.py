@@ -13,6 +13,7 @@ from jax.custom_batching import sequential_vmap
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from jattn._core.varying import varying_alike
 from jattn._engine import sharding
 
 Kernel = Callable[..., Array]
@@ -22,7 +23,7 @@ def first_order(kernel: Kernel, *arrays: Array) -> Array:
     """`kernel(q, k, v, *integers)`: all have the batch first, and the result is shaped like q."""
 
     def bind(arrays: Sequence[Array]) -> Array:
-        arrays = sharding.varying_alike(arrays)
+        arrays = varying_alike(arrays)
         # Traced now, because JAX must find cuDNN's partitioning rule before it starts lowering.
         return _kernel_p.bind(*arrays, kernel=kernel, traced=jax.make_jaxpr(kernel)(*arrays))
 

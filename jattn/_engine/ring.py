@@ -14,11 +14,12 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jattn._backends.tiled import Rows, Tiled, merge, row_tangents, with_sinks
 from jattn._core.checks import Shape
-from jattn._engine import sharding
-from jattn._engine.call import Call
-from jattn._engine.tiling import Squeezed
+from jattn._core.squeezed import Squeezed
+from jattn._core.varying import varying_alike
+from jattn._engine.call import Call, Output
+from jattn._engine.online import Tiled
+from jattn._engine.rows import Rows, finish, merge, row_tangents
 from jattn.masks._kinds import Dense, depends_on_position, intersect
 
 _SHORTEST_RUN = 128  # tiles hold no more keys than a run, and narrower ones are slow
@@ -52,17 +53,17 @@ class Split:
     by_query: tuple[bool, ...]
     by_key: tuple[bool, ...]
 
-    def attend(self, backend: Tiled, call: Call) -> Array:
-        arrays, tree = jax.tree.flatten(call.replace(sinks=None))
+    def attend(self, backend: Tiled, call: Call) -> Output:
+        arrays, tree = jax.tree.flatten(call.replace(sinks=None, with_lse=False))
         arrays = [self._pad(x, i) for i, x in enumerate(arrays)]
         balance = depends_on_position(call.mask)
         if balance:
             arrays = [
                 self._trade(x) if on else x for x, on in zip(arrays, self.by_query, strict=True)
             ]
-        rows = self._rows(self._within_runs(backend), tree, sharding.varying_alike(arrays))
-        output = with_sinks(rows, call.sinks)
-        return self._trade(output) if balance else output
+        rows = self._rows(self._within_runs(backend), tree, varying_alike(arrays))
+        output = finish(rows, call)
+        return jax.tree.map(self._trade, output) if balance else output
 
     def _trade(self, x: Array) -> Array:
         """Swap the later half of the queries with the device at the other end of the sequence.
@@ -90,7 +91,7 @@ class Split:
             call, inputs = tree.unflatten(arrays), [Squeezed(x) for x in arrays]
             shape = call.q.shape[:-1]
             sizes = (*shape, call.v.shape[-1]), shape, shape
-            empty = Rows._make(sharding.full(each, 0, call.dtype, arrays) for each in sizes)
+            empty = varying_alike(Rows._make(jnp.zeros(each, call.dtype) for each in sizes), arrays)
             return lax.scan(add, empty, steps)[0]
 
         def rows_jvp(arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Rows, Rows]:

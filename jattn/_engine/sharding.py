@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
+from jattn._core.squeezed import Squeezed
 
 Axes = tuple[tuple[str, ...], ...]
 """For each axis of the grid, the axes of the mesh that split it."""
@@ -72,18 +73,17 @@ def on_mesh_of(arrays: Any) -> AbstractContextManager[Any]:
 
 
 def may_be_split_by_compiler(mesh: AbstractMesh) -> bool:
-    """Might XLA spread this program over several CPU devices, as on an automatic mesh?"""
-    automatic = mesh.empty or (bool(mesh.auto_axes) and not mesh.manual_axes)
-    return automatic and jax.default_backend() == "cpu" and jax.device_count() > 1
+    """Might XLA spread this program over several devices, as on an automatic mesh?"""
+    if mesh.empty:
+        return jax.device_count() > 1
+    return mesh.size > 1 and bool(mesh.auto_axes) and not mesh.manual_axes
 
 
 def partitioned(
     fn: Callable[..., list[Array]], arrays: Sequence[Any], results: Sequence[Any], rank: int
 ) -> Callable[..., list[Array]]:
     """Teach XLA to split `fn`, whose loops and foreign calls it would otherwise gather for."""
-    # The arrays go in without the axes of size 1 that the grid gave them, after the heads' axis.
-    # XLA would copy them, a whole cache too, just to reorder those.
-    added = [tuple(i for i in range(rank - 3, x.ndim) if x.shape[i] == 1) for x in arrays]
+    added = [tuple(i for i, size in enumerate(x.shape) if size == 1) for x in arrays]
 
     def restored(*squeezed: Array) -> list[Array]:
         return fn(*map(lax.expand_dims, squeezed, added))
@@ -124,33 +124,13 @@ def partitioned(
     rule = f"{', '.join(map(factors, arrays, added))} -> {', '.join(map(factors, results))}"
     split = custom_partitioning(lambda *xs: jax.jit(restored)(*xs))  # jit hides its constants
     split.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
-    return lambda *xs: split(*map(lax.squeeze, xs, added))
-
-
-def varying_alike(arrays: Any, like: Any = ()) -> Any:
-    """Inside `shard_map`, mark all arrays as differing between devices wherever one does."""
-
-    def varying(x: Array) -> frozenset[str]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    names = frozenset().union(*map(varying, jax.tree.leaves((arrays, like))))
-
-    def mark(x: Array) -> Array:
-        missing = tuple(sorted(names - varying(x), key=str))
-        return lax.pcast(x, missing, to="varying") if missing else x
-
-    return jax.tree.map(mark, arrays)
+    return lambda *xs: split(*(Squeezed(x).data for x in xs))
 
 
 def mapped_axis_first(arrays: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
     """Make `vmap`'s axis a new first batch axis, of size 1 in the arrays that it does not map."""
     pairs = zip(arrays, axes, strict=True)
     return [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
-
-
-def full(shape: Shape, value: float, dtype: Any, like: Sequence[Array]) -> Array:
-    """`jnp.full` for the state of a loop over `like`."""
-    return varying_alike(jnp.full(shape, value, dtype), like)
 
 
 def _axes_in_use(shapes: Sequence[Shape], specs: Sequence[Any], mesh: Any, rank: int) -> Axes:

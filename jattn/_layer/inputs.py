@@ -83,7 +83,9 @@ def layer_call(
             raise ValueError("Dropout needs random numbers: pass rngs=nnx.Rngs(dropout=seed).")
         options |= {"dropout_rate": settings.dropout_rate, "rng": dropout_rng()}
     with_weights = settings.sow_weights if sow_weights is None else sow_weights
-    return Inputs(x, context, projected, positions, Options.of(**options), bool(with_weights))
+    return Inputs(
+        x, context, projected, positions, Options.of(x.shape[:-1], **options), bool(with_weights)
+    )
 
 
 def for_decoding(settings: Settings, options: dict[str, Any]) -> dict[str, Any]:

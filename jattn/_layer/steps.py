@@ -75,7 +75,9 @@ def decode(
 @_jit
 def project_context(settings: Settings, params: Params, context: Array) -> ProjectedContext:
     no_queries = jnp.zeros((0, params["query"]["kernel"].shape[0]), context.dtype)
-    inputs = Inputs(no_queries, context, None, None, Options.of(q_offset=0), with_weights=False)
+    inputs = Inputs(
+        no_queries, context, None, None, Options.of((0,), q_offset=0), with_weights=False
+    )
     _, (_, k, v) = _heads(settings, *_cast(settings, params, inputs))
     return ProjectedContext(k, v, context.shape[-1])
 
@@ -86,8 +88,8 @@ def trace_layer(settings: Settings, params: Params, inputs: Inputs) -> Trace:
     joined, (q, k, v) = _heads(settings, params, inputs)
     options = inputs.options.replace(sinks=params.get("sinks"))
     allowed, masked, weights, outputs = dense_steps(q, k, v, options, settings.max_weight_bytes)
-    raw = options.replace(scale=1.0, array_scale=None).call(q, k, v).scaled_scores()
-    scaled = options.call(q, k, v).scaled_scores()
+    raw = options.replace(scale=1.0, array_scale=None).on_grid(q, k, v).scaled_scores()
+    scaled = options.on_grid(q, k, v).scaled_scores()
     scores = raw.reshape(weights.shape), scaled.reshape(weights.shape), allowed, masked, weights
     output = _project_out(settings, params, outputs, inputs.x)
     steps = inputs.x, *joined, q, k, v, *scores, outputs, merge_heads(outputs), output

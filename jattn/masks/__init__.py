@@ -13,14 +13,27 @@ A mask is a pytree with no length baked in, so new data of the same shape does n
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jattn._core.checks import as_array, as_flags, as_integers, check_count, concrete
-from jattn._core.user_function import CellFunction
+from jattn._core.checks import as_array, as_counts, as_flags, as_integers, check_count
+from jattn._core.user_function import UserFunction
 from jattn.masks import _kinds as kinds
 from jattn.masks._kinds import Mask
 
-__all__ = ["Mask", "causal", "from_fn", "lengths", "padding", "prefix_lm", "segments", "window"]
+__all__ = [
+    "Mask",
+    "causal",
+    "chunked",
+    "from_fn",
+    "lengths",
+    "padding",
+    "prefix_lm",
+    "segments",
+    "window",
+]
 
 
 def causal() -> Mask:
@@ -28,16 +41,30 @@ def causal() -> Mask:
     return window(None)
 
 
-def window(left: int | None, right: int | None = 0) -> Mask:
-    """Keys from `position - left` to `position + right`, both included. None is unbounded."""
+def window(left: ArrayLike | None, right: ArrayLike | None = 0) -> Mask:
+    """Keys from `position - left` to `position + right`, both included. None is unbounded.
 
-    def side(name: str, size: int | None) -> int:
+    A side may be an array, traced or one per example, as when scanned layers differ.
+    """
+
+    def side(name: str, size: Any) -> Any:
         if size is None:
             return kinds.UNBOUNDED
+        if isinstance(size, jax.Array | np.ndarray | list):
+            return as_counts(f"window's {name}", size)
         check_count(f"window's {name}", size, minimum=0)
         return min(int(size), kinds.UNBOUNDED)
 
-    return kinds.Window(side("left", left), side("right", right))
+    sides = side("left", left), side("right", right)
+    if all(isinstance(each, int) for each in sides):
+        return kinds.Window(*sides)
+    return kinds.TracedWindow(*(jnp.asarray(each, jnp.int32) for each in sides))
+
+
+def chunked(size: int) -> Mask:
+    """Causal within blocks of `size` positions: a query reads its own block, up to itself."""
+    check_count("chunked's size", size)
+    return kinds.Chunked(min(int(size), kinds.UNBOUNDED))
 
 
 def padding(valid: ArrayLike) -> Mask:
@@ -47,16 +74,16 @@ def padding(valid: ArrayLike) -> Mask:
 
 def lengths(n: ArrayLike) -> Mask:
     """The first `n` keys. `n` is an int, or one int per example."""
-    counts = as_integers("A number of keys", n)
-    if (known := concrete(n)) is not None and (known < 0).any():
-        raise ValueError(f"A number of keys cannot be negative, got {known.min()}.")
-    return kinds.Lengths(counts)
+    return kinds.Lengths(as_counts("A number of keys", n))
 
 
 def segments(ids: ArrayLike, kv_ids: ArrayLike | None = None) -> Mask:
     """The keys with the query's own id. `ids` is [..., q_len]; `kv_ids` defaults to `ids`."""
     ids = as_integers("segments' ids", ids)
-    return kinds.Segments(ids, ids if kv_ids is None else as_integers("kv_ids", kv_ids))
+    kv_ids = ids if kv_ids is None else as_integers("kv_ids", kv_ids)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(ids, kv_ids, jnp.int32) if ids.dtype != kv_ids.dtype else ids.dtype
+    return kinds.Segments(ids.astype(dtype), kv_ids.astype(dtype))
 
 
 def prefix_lm(n: ArrayLike) -> Mask:
@@ -68,8 +95,9 @@ def from_fn(fn: Callable[..., Any], *arrays: ArrayLike) -> Mask:
     """The keys where `fn(head, query_position, key_position, *arrays)` is True.
 
     `fn` gets scalars, and one example's part of each array. The arrays start with the batch's
-    axes; give size 1 to one that all examples share.
+    axes; give size 1 to one that all examples share. `fn` is traced each time that attention is
+    called, and that trace is what runs.
     """
     return kinds.FromFn(
-        tuple(as_array("from_fn's argument", x) for x in arrays), CellFunction.of(fn)
+        tuple(as_array("from_fn's argument", x) for x in arrays), UserFunction.of(fn)
     )

@@ -3,26 +3,38 @@
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jattn._core.checks import as_array, check_boolean
-from jattn._core.grid import Cells, Grid, map_axes
-from jattn._core.user_function import CellFunction
+from jattn._core.checks import INT32_MAX, Shape, as_array, check_boolean
+from jattn._core.grid import Cells, Grid, batch_axes
+from jattn._core.user_function import UserFunction, type_of
+from jattn.masks._renumber import in_order_of_appearance
 
-UNBOUNDED = 2**30  # wider than any sequence, yet a position can be added to it in int32
+UNBOUNDED = INT32_MAX
 
 Extremes = Callable[[Array], tuple[Array, Array]]
-"""Gives an array's smallest and largest value within each tile."""
+"""Gives the smallest and largest value within each tile, of an array per query or per key."""
+Bounds = tuple[Array, Array]
+"""Per tile: is it surely full, and may it hold anything?"""
 
 
 class Mask(struct.PyTreeNode):
     """Which keys each query may read. Make one with the functions of `jattn.masks`."""
 
+    public_name: ClassVar[str] = ""
     uses_position: ClassVar[bool] = False
     __array_ufunc__: ClassVar[None] = None  # so that `numpy_array & mask` comes to __rand__
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "allows" in vars(cls) and "bounds" not in vars(cls):  # its parent's would be wrong
+            cls.bounds, cls.is_bounded = Mask.bounds, Mask.is_bounded  # type: ignore[method-assign]
+
+    def traced(self, batch: Shape) -> "Mask":
+        """The same mask with each of the user's functions replaced by its trace."""
+        return self
 
     def on_grid(self, grid: Grid) -> "Mask":
         """The same mask with its arrays checked and laid on the grid."""
@@ -31,17 +43,20 @@ class Mask(struct.PyTreeNode):
     def allows(self, cells: Cells) -> Array:
         raise NotImplementedError
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> tuple[Array, Array]:
-        """Per tile: is it surely full, and may it hold anything? (False, True) is always safe."""
-        return extremes(self.allows(cells))
+    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
+        return jnp.zeros((1,) * cells.rank, bool), jnp.ones((1,) * cells.rank, bool)
+
+    def is_bounded(self) -> bool:
+        """Do its bounds say anything? If not, tiles are evaluated to find the empty ones."""
+        return False
+
+    def nodes(self) -> Iterator["Mask"]:
+        """This mask, and all that it is made of."""
+        yield self
 
     def parts(self) -> Iterator["Mask"]:
         """The simple masks that this one is made of."""
-        yield self
-
-    def terms(self) -> Iterator["Mask"]:
-        """The masks that this one joins with `&`."""
-        yield self
+        return (each for each in self.nodes() if not isinstance(each, Not | _Pair))
 
     def __and__(self, other: Any) -> "Mask":
         return And(self, as_mask(other))
@@ -73,99 +88,172 @@ def as_mask(value: Any) -> Mask:
 
 
 class Dense(Mask):
+    public_name: ClassVar[str] = "array"
     array: Array
 
     def on_grid(self, grid: Grid) -> Mask:
-        return Dense(grid.per_score("mask", self.array))
+        return self.replace(array=grid.per_score("mask", self.array))
 
     def allows(self, cells: Cells) -> Array:
         return self.array
 
+    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
+        return extremes(self.array) if self.is_bounded() else super().bounds(cells, extremes)
+
+    def is_bounded(self) -> bool:
+        return 1 in self.array.shape[-2:]
+
 
 class Padding(Dense):
+    public_name: ClassVar[str] = "padding"
+
     def on_grid(self, grid: Grid) -> Mask:
-        return Padding(grid.per_key("padding's valid", self.array))
+        return self.replace(array=grid.per_key("padding's valid", self.array))
 
 
-class Lengths(Mask):
+class Interval(Mask):
+    """Gives each query one run of key positions."""
+
+    uses_position: ClassVar[bool] = True
+
+    def span(self, cells: Cells) -> tuple[Array, Array]:
+        """The first and the last position that each query reads."""
+        raise NotImplementedError
+
+    def allows(self, cells: Cells) -> Array:
+        first, last = self.span(cells)
+        return (cells.key >= first) & (cells.key <= last)
+
+    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
+        (first_min, first_max), (last_min, last_max) = map(extremes, self.span(cells))
+        k_min, k_max = extremes(cells.key)
+        full = (k_min >= first_max) & (k_max <= last_min)
+        return full, (k_max >= first_min) & (k_min <= last_max)
+
+    def is_bounded(self) -> bool:
+        return True
+
+
+class Lengths(Interval):
+    public_name: ClassVar[str] = "lengths"
+    uses_position: ClassVar[bool] = False
     n: Array
 
     def on_grid(self, grid: Grid) -> Mask:
-        return Lengths(grid.per_example("The number of keys", self.n).astype(jnp.int32))
+        return self.replace(n=grid.per_example("The number of keys", self.n).astype(jnp.int32))
 
-    def allows(self, cells: Cells) -> Array:
-        return cells.key < self.n
+    def span(self, cells: Cells) -> tuple[Array, Array]:
+        return jnp.zeros_like(self.n), jnp.maximum(self.n, 0) - 1
 
 
-class Window(Mask):
-    uses_position: ClassVar[bool] = True
+class Window(Interval):
+    public_name: ClassVar[str] = "causal, window"
     left: int = struct.field(pytree_node=False)
     right: int = struct.field(pytree_node=False)
 
-    def allows(self, cells: Cells) -> Array:
-        return (cells.key >= cells.query - self.left) & (cells.key <= cells.query + self.right)
+    def span(self, cells: Cells) -> tuple[Array, Array]:
+        return _around(cells.query, self.left, self.right)
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> tuple[Array, Array]:
-        (q_min, q_max), (k_min, k_max) = extremes(cells.query), extremes(cells.key)
-        return (
-            (k_min >= q_max - self.left) & (k_max <= q_min + self.right),
-            (k_max >= q_min - self.left) & (k_min <= q_max + self.right),
-        )
+
+class TracedWindow(Interval):
+    public_name: ClassVar[str] = "traced window"
+    left: Array
+    right: Array
+
+    def on_grid(self, grid: Grid) -> Mask:
+        left, right = (grid.per_example("window's side", x) for x in (self.left, self.right))
+        return self.replace(left=left, right=right)
+
+    def span(self, cells: Cells) -> tuple[Array, Array]:
+        return _around(cells.query, self.left, self.right)
+
+
+def _around(query: Array, left: Any, right: Any) -> tuple[Array, Array]:
+    """`query - left` and `query + right`, stopping at 0 and at the end of int32."""
+    room = INT32_MAX - (max(right, 0) if isinstance(right, int) else jnp.maximum(right, 0))
+    return jnp.maximum(query, left) - left, jnp.minimum(query, room) + right
+
+
+class Chunked(Interval):
+    public_name: ClassVar[str] = "chunked"
+    size: int = struct.field(pytree_node=False)
+
+    def span(self, cells: Cells) -> tuple[Array, Array]:
+        query = jnp.maximum(cells.query, 0)
+        return query - jnp.fmod(query, self.size), cells.query
 
 
 class Segments(Mask):
+    public_name: ClassVar[str] = "segments"
     q_ids: Array
     k_ids: Array
 
     def on_grid(self, grid: Grid) -> Mask:
-        return Segments(
-            grid.per_query("segments' ids", self.q_ids),
-            grid.per_key("segments' kv_ids (by default, its ids)", self.k_ids),
+        return self.replace(
+            q_ids=grid.per_query("segments' ids", self.q_ids),
+            k_ids=grid.per_key("segments' kv_ids (by default, its ids)", self.k_ids),
         )
 
     def allows(self, cells: Cells) -> Array:
         return self.q_ids == self.k_ids
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> tuple[Array, Array]:
-        (q_min, q_max), (k_min, k_max) = extremes(self.q_ids), extremes(self.k_ids)
+    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
+        (q_min, q_max), (k_min, k_max) = map(
+            extremes, in_order_of_appearance(self.q_ids, self.k_ids)
+        )
         return (q_min == k_max) & (q_max == k_min), (q_min <= k_max) & (q_max >= k_min)
+
+    def is_bounded(self) -> bool:
+        return True
 
 
 class FromFn(Mask):
+    public_name: ClassVar[str] = "from_fn"
     uses_position: ClassVar[bool] = True
     arrays: tuple[Array, ...]
-    fn: CellFunction = struct.field(pytree_node=False)
+    fn: Any = struct.field(pytree_node=False)  # a UserFunction, and from the call on its Traced
+
+    def traced(self, batch: Shape) -> Mask:
+        if not isinstance(self.fn, UserFunction):
+            return self
+        for x in self.arrays:
+            batch_axes("An array given to masks.from_fn", x.shape[: len(batch)], batch)
+        types = [type_of(x, without=len(batch)) for x in self.arrays]
+        fn, constants = self.fn.trace(types, takes_score=False)
+        shared = (x.reshape((1,) * len(batch) + x.shape) for x in constants)
+        return self.replace(arrays=(*self.arrays, *shared), fn=fn)
 
     def on_grid(self, grid: Grid) -> Mask:
-        rank = len(grid.batch)
-        placed = []
-        for x in self.arrays:
-            batch = grid.batch_axes("An array given to masks.from_fn", x.shape[:rank])
-            placed.append(x.reshape(*batch, 1, 1, 1, 1, *x.shape[rank:]))
-        index = jax.ShapeDtypeStruct((), jnp.int32)
-        examples = (jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in self.arrays)
-        self.fn.check("masks.from_fn", jnp.bool_, index, index, index, *examples)
-        return FromFn(tuple(placed), self.fn)
+        def placed(x: Array) -> Array:
+            rank = len(grid.batch)
+            batch = batch_axes("An array given to masks.from_fn", x.shape[:rank], grid.batch)
+            return x.reshape(*batch, 1, 1, 1, 1, *x.shape[rank:])
+
+        return self.replace(arrays=tuple(map(placed, self.arrays)))
 
     def allows(self, cells: Cells) -> Array:
-        return map_axes(self.fn, cells.rank)(*cells, *self.arrays)
+        return self.fn(None, cells, self.arrays)
 
 
 class Not(Mask):
+    public_name: ClassVar[str] = "~"
     mask: Mask
 
+    def traced(self, batch: Shape) -> Mask:
+        return self.replace(mask=self.mask.traced(batch))
+
     def on_grid(self, grid: Grid) -> Mask:
-        return Not(self.mask.on_grid(grid))
+        return self.replace(mask=self.mask.on_grid(grid))
 
     def allows(self, cells: Cells) -> Array:
         return ~self.mask.allows(cells)
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> tuple[Array, Array]:
+    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
         full, needed = self.mask.bounds(cells, extremes)
         return ~needed, ~full
 
-    def parts(self) -> Iterator[Mask]:
-        return self.mask.parts()
+    def nodes(self) -> Iterator[Mask]:
+        yield from (self, *self.mask.nodes())
 
 
 class _Pair(Mask):
@@ -175,31 +263,33 @@ class _Pair(Mask):
     def join(self, first: Array, second: Array) -> Array:
         raise NotImplementedError
 
+    def traced(self, batch: Shape) -> Mask:
+        return type(self)(self.first.traced(batch), self.second.traced(batch))
+
     def on_grid(self, grid: Grid) -> Mask:
         return type(self)(self.first.on_grid(grid), self.second.on_grid(grid))
 
     def allows(self, cells: Cells) -> Array:
         return self.join(self.first.allows(cells), self.second.allows(cells))
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> tuple[Array, Array]:
+    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
         first, second = self.first.bounds(cells, extremes), self.second.bounds(cells, extremes)
         return self.join(first[0], second[0]), self.join(first[1], second[1])
 
-    def parts(self) -> Iterator[Mask]:
-        yield from self.first.parts()
-        yield from self.second.parts()
+    def nodes(self) -> Iterator[Mask]:
+        yield from (self, *self.first.nodes(), *self.second.nodes())
 
 
 class And(_Pair):
+    public_name: ClassVar[str] = "&"
+
     def join(self, first: Array, second: Array) -> Array:
         return first & second
 
-    def terms(self) -> Iterator[Mask]:
-        yield from self.first.terms()
-        yield from self.second.terms()
-
 
 class Or(_Pair):
+    public_name: ClassVar[str] = "|"
+
     def join(self, first: Array, second: Array) -> Array:
         return first | second
 

@@ -8,7 +8,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from jattn._core.checks import check_count
-from jattn._dispatch.attention import mask_picture
+from jattn._dispatch.explain import mask_picture
 from jattn.masks import Mask
 from jattn.plot import _panels, _text
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jattn
 from jattn._dispatch.options import Options
-from jattn._engine.tiling import Tiling
+from jattn._engine.table import EMPTY, FULL, tile_table
 from tests.support.problems import Problem
 
 sides = st.none() | st.integers(0, 9)
@@ -82,14 +82,15 @@ def test_native_matches_the_oracle(drawn):
 @given(expressions, st.integers(-12, 20), st.integers(0, 99))
 def test_tile_bounds_never_contradict_the_dense_mask(expression, q_offset, seed):
     problem = Problem(expression, q_offset=q_offset, heads=3, q_len=8, seed=seed)
-    options = Options.of(mask=problem.jattn_mask, q_offset=q_offset)
-    call = options.call(*(jnp.asarray(problem.arrays[name]) for name in "qkv"))
+    options = Options.of((2, 8), mask=problem.jattn_mask, q_offset=q_offset)
+    call = options.on_grid(*(jnp.asarray(problem.arrays[name]) for name in "qkv"))
     dense = np.broadcast_to(problem.allowed, problem.shape)
     evaluated = np.broadcast_to(call.mask.allows(call.cells), call.shape)
     np.testing.assert_array_equal(evaluated[:, :, 0], dense)
-    tiling = Tiling(call.shape, (1, 1, 1, 2, 3))
+    table = jax.jit(tile_table, static_argnums=1)(call, (1, 1, 1, 2, 3))
+    table = np.broadcast_to(table, (2, 3, 1, 4, 6))
     for example, head, row in np.ndindex(2, 2, 4):
-        full, needed = tiling.plan(call, [jnp.int32(i) for i in (example, head, 0, row)])
+        full, needed = table[example, head, 0, row] == FULL, table[example, head, 0, row] != EMPTY
         tiles = np.split(dense[example, head, 2 * row : 2 * row + 2], range(3, 17, 3), axis=1)
         assert all(tile.all() for tile, on in zip(tiles, np.asarray(full), strict=True) if on)
         assert not any(t.any() for t, on in zip(tiles, np.asarray(needed), strict=True) if not on)

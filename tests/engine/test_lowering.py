@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import jattn
+from jattn._backends.tiled import accelerator_tile
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options
-from jattn._engine.tiling import accelerator_tile
+from jattn._engine.device import Device
 from tests.support import layers
 
 X = np.zeros((2, 1500, 12), "f4")
@@ -34,9 +35,8 @@ def test_native_is_what_auto_runs_on_a_cpu_and_never_falls_back(native):
 
 
 @pytest.mark.parametrize(("length", "backend"), [(2048, "reference"), (8192, "tiled")])
-def test_on_an_accelerator_auto_uses_plain_xla_while_the_scores_fit(monkeypatch, length, backend):
+def test_on_an_accelerator_auto_uses_plain_xla_while_the_scores_fit(length, backend):
     q = jax.ShapeDtypeStruct((4, 8, length, 64), np.float32)
-    call = jax.eval_shape(Options.of().call, q, q, q)
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    assert choice.choose("auto", call)[0] == backend
+    call = jax.eval_shape(Options.of((4, length)).on_grid, q, q, q)
+    assert choice.choose("auto", call, Device("tpu", "TPU v5 lite")).name == backend
     assert accelerator_tile(call) == (4, 8, 1, 1024, 1024)

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from jattn._backends import cudnn
+from jattn._engine.device import target
 
 
 @pytest.fixture
@@ -16,9 +17,9 @@ def cudnn_values(monkeypatch):
         wide = (x.astype("f4") for x in (q, k, v))
         return attend(scale, causal, left, *wide, *lengths).astype(q.dtype)
 
-    if cudnn.device_refusal():
+    if cudnn.device_refusal(target()):
         monkeypatch.setattr(cudnn, "_attend", in_float32)
-        monkeypatch.setattr(cudnn, "device_refusal", lambda: None)
+        monkeypatch.setattr(cudnn, "device_refusal", lambda device: None)
         monkeypatch.setattr(cudnn, "IMPLEMENTATION", "xla")
     with jax.default_matmul_precision("default"):  # also keeps these traces apart in jit's cache
         yield
@@ -32,6 +33,6 @@ def cudnn_lowering(monkeypatch):
 
     monkeypatch.setattr(private, "check_cudnn_version", lambda: 91500)
     monkeypatch.setattr(private, "check_compute_capability", lambda capability: True)
-    monkeypatch.setattr(cudnn, "device_refusal", lambda: None)
+    monkeypatch.setattr(cudnn, "device_refusal", lambda device: None)
     with jax.default_matmul_precision(None):
         yield

@@ -1,0 +1,100 @@
+"""A kernel is a record: where it runs, what it takes, and its two passes."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jattn._core.checks import Shape
+from jattn._engine.call import Call
+from jattn._engine.device import Device
+from jattn._engine.rows import Rows
+from jattn._engine.table import tile_table
+from jattn.masks._kinds import And
+
+# The fields of a call that are not options. A kernel judges `precision` in its own limits.
+_ALWAYS = ("q", "k", "v", "cells", "mask", "score_mod", "scale", "precision", "aligned_at")
+
+
+@dataclass(frozen=True)
+class Takes:
+    """What a kernel honours. All else is refused, so a new kind or option is never dropped."""
+
+    dtypes: Collection[Any]  # of q, k and v; int8 keys and values go with the option k_scale
+    masks: Collection[type] = ()  # exact kinds; `&` goes without saying
+    modifiers: Collection[type] = ()
+    options: Collection[str] = ()  # fields of `Call`
+
+    def refusal(self, call: Call) -> str | None:
+        for field in dataclasses.fields(call):
+            value = getattr(call, field.name)
+            given = value is not None and value is not False
+            if given and field.name not in (*_ALWAYS, *self.options):
+                return f"it takes no {field.metadata.get('public_name', field.name)}"
+        names = sorted(jnp.dtype(each).name for each in self.dtypes)
+        for x in (call.q,) if call.k_scale is not None else (call.q, call.k, call.v):
+            if x.dtype.name not in names:
+                return f"it takes q, k and v in {' or '.join(names)}, not {x.dtype.name}"
+        masks = () if call.mask is None else (x for x in call.mask.nodes() if type(x) is not And)
+        modifiers = () if call.score_mod is None else call.score_mod.parts()
+        return _unlisted("mask", masks, self.masks) or _unlisted(
+            "score_mod", modifiers, self.modifiers
+        )
+
+
+def _unlisted(what: str, given: Any, kinds: Collection[type]) -> str | None:
+    def name(kind: type) -> str:
+        return vars(kind).get("public_name") or kind.__name__
+
+    for each in given:
+        if not kinds:
+            return f"it takes no {what}"
+        if type(each) not in kinds:
+            listed = ", ".join(sorted(map(name, kinds), key=lambda x: (not x[0].isalpha(), x)))
+            return f"it takes only {listed} as {what}, not {name(type(each))}"
+    return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Stands in for the loops over tiles, and inherits all their derivatives, vmap and sharding.
+
+    Both passes are traced when the primitive is lowered, on one device's share of the call. Any
+    array may have size 1 along any of the grid's leading axes. The call has no sinks.
+
+    Attributes:
+        platform: "cpu", "cuda" or "tpu"; None for an interpreter, which runs anywhere.
+        tile: the block of the grid that it skips as one.
+        forward: the output in any floating type, with each row's peak and total.
+        backward: takes the call, the same tree with True at the leaves whose gradients are wanted,
+            and `peak, total, d_output, d_total`. A score's gradient is
+            `weight * (dropout(d_output . v) + d_total)`. Returns the call with gradients at the
+            wanted leaves. They may still vary along axes on which their arrays are shared.
+        gradients: the fields of the call that `backward` can differentiate.
+        limits: why it refuses a call that `takes` lets through, from static facts alone.
+        skips: the table that it skips by, if not the plain one for its tile.
+    """
+
+    name: str
+    platform: str | None
+    takes: Takes
+    tile: Callable[[Call], Shape]
+    forward: Callable[[Call], Rows]
+    backward: Callable[[Call, Call, Array, Array, Array, Array], Call]
+    gradients: Collection[str] = ("q", "k", "v")
+    limits: Callable[[Call, Device], str | None] = lambda call, device: None
+    skips: Callable[[Call], Array] | None = None
+
+    def refusal(self, call: Call, device: Device) -> str | None:
+        # The engine applies these two to the rows that the kernel returns.
+        call = call.replace(sinks=None, with_lse=False)
+        return self.takes.refusal(call) or self.limits(call, device)
+
+    def runs_on(self, platform: str) -> bool:
+        return self.platform in (None, platform)
+
+    def table(self, call: Call) -> Array:
+        return self.skips(call) if self.skips else tile_table(call, self.tile(call))

@@ -1,0 +1,66 @@
+"""The loops over the tiles that the table leaves."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._core.checks import Shape
+from jattn._core.squeezed import Squeezed
+from jattn._engine.call import Call
+from jattn._engine.table import PARTIAL, tile_table, visiting_order
+from jattn._engine.tiling import Index, Tiling, unravel
+from jattn.masks._kinds import intersect
+
+State = TypeVar("State")
+Visit = Callable[[Index, Call, Array | None, State], State]
+"""Takes a tile's index, the call cut to it, and the cells that may be read, or None for all."""
+
+
+class Loops:
+    def __init__(self, call: Call, grid: Shape, tile: Shape, platform: str) -> None:
+        self.tiling = tiling = Tiling(grid, tile)
+        self._call = jax.tree.map(Squeezed, call)
+        self._single = grid == tile
+        masked = call.mask is not None or call.bias is not None
+        self._table = None
+        if not self._single and (masked or tiling.ragged(-2) or tiling.ragged(-1)):
+            table = tile_table(call, tile, platform=platform)
+            if tiling.ragged(-2):
+                table = table.at[..., -1, :].min(PARTIAL)
+            self._table = table.at[..., -1].min(PARTIAL) if tiling.ragged(-1) else table
+
+    def over_rows(self, visit: Callable[[Index, State], State], state: State) -> State:
+        counts = self.tiling.counts[:-1]
+        if math.prod(counts) == 1:
+            return visit([jnp.int32(0)] * len(counts), state)
+        end = jnp.int32(math.prod(counts))
+        return lax.fori_loop(jnp.int32(0), end, lambda n, x: visit(unravel(n, counts), x), state)
+
+    def over_keys(self, row: Index, visit: Visit[State], state: State) -> State:
+        """Visit a row's tiles: the full ones with no mask, then the partial ones with theirs."""
+        tiling = self.tiling
+
+        def unmasked(column: Array, state: State) -> State:
+            index = [*row, column]
+            return visit(index, tiling.cut(self._call, index), None, state)
+
+        def masked(column: Array, state: State) -> State:
+            index = [*row, column]
+            part = tiling.cut(self._call, index)
+            mask = intersect(part.readable(), tiling.fresh(index, -2), tiling.fresh(index, -1))
+            return visit(index, part, None if mask is None else mask.allows(part.cells), state)
+
+        if self._single:
+            return masked(jnp.int32(0), state)
+        if self._table is None:
+            return lax.fori_loop(jnp.int32(0), jnp.int32(tiling.counts[-1]), unmasked, state)
+        by_tile = Tiling(self._table.shape, (1,) * len(row) + tiling.counts[-1:])
+        order, full, needed = visiting_order(by_tile.cut(self._table, row).ravel())
+        if tiling.counts[-1] == 1:  # not worth compiling both loops for
+            return lax.fori_loop(needed * 0, needed, masked, state)
+        state = lax.fori_loop(full * 0, full, lambda i, state: unmasked(order[i], state), state)
+        return lax.fori_loop(full, needed, lambda i, state: masked(order[i], state), state)

@@ -1,0 +1,93 @@
+"""A sum over tiles, whose derivatives of every order are again sums over the same tiles."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jattn._core.grid import grid_shape, map_axes
+from jattn._core.squeezed import Squeezed
+from jattn._core.varying import varying_alike
+from jattn._engine.call import Call
+from jattn._engine.loops import Loops
+from jattn._engine.primitive import Arrays, Passes, Result, Sweep
+from jattn._engine.tiling import Index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TileSum(Sweep):
+    """The sum of `term(call, allowed, *other arrays)`, each cut to a tile, over all tiles.
+
+    The derivative of a sum is the sum of the derivatives, forward or in reverse. So every order
+    of derivative is linear in memory and skips the same tiles.
+    """
+
+    term: Callable[..., Arrays]
+    # The kernels of the transpose with respect to the arrays at these positions.
+    transposed: tuple[tuple[int, ...], Passes] = ((), {})
+
+    def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
+        tiling, others = loops.tiling, [Squeezed(x) for x in arrays[self.call_tree.num_leaves :]]
+
+        def visit(index: Index, part: Call, allowed: Array | None, sums: Arrays) -> Arrays:
+            terms = self.term(part, allowed, *tiling.cut(others, index))
+            return [tiling.add(x, term, index) for x, term in zip(sums, terms, strict=True)]
+
+        zeros: Arrays = self.zeros(tiling.grid, arrays)
+        return loops.over_rows(lambda row, sums: loops.over_keys(row, visit, sums), zeros)
+
+    def batched(self) -> Self:
+        return replace(super().batched(), term=map_axes(self.term, 1))
+
+    def jvp(self, arrays: Arrays, tangents: dict[int, Array]) -> tuple[Arrays, Arrays]:
+        derivative = self.derivative(len(arrays), tuple(tangents))
+        return self(*arrays), derivative(*arrays, *tangents.values())
+
+    def derivative(self, count: int, moving: tuple[int, ...]) -> "TileSum":
+        """Takes the `count` arrays, then a tangent for each of the positions in `moving`."""
+
+        def term(call: Call, allowed: Array | None, *others: Array) -> Arrays:
+            tiles = [*jax.tree.leaves(call), *others]
+
+            def of_moving(*values: Array) -> Arrays:
+                return self._term_at(call, allowed, _put(tiles[:count], moving, values))
+
+            return jax.jvp(of_moving, [tiles[i] for i in moving], tiles[count:])[1]
+
+        return TileSum(self.call_tree, self.results, self.tile, term)
+
+    def transpose(self, types: Mapping[int, Any]) -> "TileSum":
+        rank, cotangents = self.rank, len(self.results)
+        results = tuple(
+            Result(tuple(n != 1 for n in each.shape[:rank]), each.shape[rank:], each.dtype)
+            for each in types.values()
+        )
+
+        def term(call: Call, allowed: Array | None, *others: Array) -> Arrays:
+            tiles = [*jax.tree.leaves(call), *others]
+
+            def of_linear(*values: Array) -> Arrays:
+                arrays = tiles[:-cotangents]
+                for position, value in zip(types, values, strict=True):
+                    arrays.insert(position, value)
+                return list(self._term_at(call, allowed, arrays))
+
+            zeros = [jnp.zeros(each.shape(grid_shape(tiles, rank)), each.dtype) for each in results]
+            return jax.vjp(of_linear, *varying_alike(zeros, tiles))[1](tiles[-cotangents:])
+
+        positions, kernels = self.transposed
+        kernels = kernels if positions == tuple(types) else {}
+        return TileSum(self.call_tree, results, self.tile, term, kernels=kernels)
+
+    def _term_at(self, like: Call, allowed: Array | None, arrays: Arrays) -> Arrays:
+        count = self.call_tree.num_leaves
+        call = jax.tree.unflatten(jax.tree.structure(like), arrays[:count])
+        return self.term(call, allowed, *arrays[count:])
+
+
+def _put(items: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    changes = dict(zip(positions, values, strict=True))
+    return [changes.get(i, item) for i, item in enumerate(items)]
