@@ -42,7 +42,15 @@ class Config:
     positions: str = _setting("learned", "how tokens know their place", "learned", "rope")
     dtype: str = _setting("float32", "type of the activations", "float32", "bfloat16")
     backend: str = _setting(
-        "auto", "jattn's backend", "auto", "reference", "tiled", "native", "cudnn"
+        "auto",
+        "jattn's backend",
+        "auto",
+        "reference",
+        "tiled",
+        "native",
+        "cudnn",
+        "mosaic",
+        "splash",
     )
 
     steps: int = _setting(1000, "optimizer steps in all", 1, 10**9)

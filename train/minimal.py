@@ -13,7 +13,7 @@ import optax
 import jattn
 
 SYMBOLS, LENGTH, WIDTH = 10, 12, 32
-STEPS, BATCH, TEST_SIZE = 300, 64, 1000
+STEPS, BATCH, TEST_SIZE = 100, 64, 1000
 
 
 class Model(nn.Module):
@@ -60,7 +60,7 @@ def main() -> None:
 
     for step in range(1, STEPS + 1):
         params, state, loss = train_step(params, state, jax.random.fold_in(train_key, step))
-        if step % 50 == 0:  # Printing waits for the device, so it is done seldom.
+        if step % 20 == 0:  # Printing waits for the device, so it is done seldom.
             print(f"step {step:3}  loss {loss:.4f}")
 
     predicted = jax.jit(predict)(params, tokens).argmax(axis=-1)

@@ -11,6 +11,10 @@ from train.config import Config
 from train.errors import TrainError
 
 
+def _norm(x: jax.Array, name: str) -> jax.Array:
+    return nn.RMSNorm(name=name)(x.astype(jnp.float32))
+
+
 class Block(nn.Module):
     config: Config
     sow_weights: bool
@@ -31,14 +35,14 @@ class Block(nn.Module):
             dtype=dtype,
             name="attention",
         )
-        y = nn.RMSNorm(dtype=dtype, name="attention_norm")(x)
+        y = _norm(x, "attention_norm").astype(dtype)
         if cache is None:
             y = attention(y, mask=jattn.masks.causal())
         else:
             y, cache = attention.decode(y, cache)
         x = x + y
 
-        y = nn.RMSNorm(dtype=dtype, name="mlp_norm")(x)
+        y = _norm(x, "mlp_norm").astype(dtype)
         y = nn.Dense(4 * config.d_model, use_bias=False, dtype=dtype, name="up")(y)
         y = nn.Dense(config.d_model, use_bias=False, dtype=dtype, name="down")(nn.relu(y))
         return x + y, cache
@@ -73,7 +77,7 @@ class Transformer(nn.Module):
             x, cache = block(x, caches[index] if caches else None)
             new_caches.append(cache)
 
-        x = nn.RMSNorm(dtype=jnp.float32, name="norm")(x)
+        x = _norm(x, "norm")
         return nn.Dense(config.vocabulary, use_bias=False, name="logits")(x), new_caches
 
 

@@ -1,8 +1,10 @@
+import math
+
 import jax
 import numpy as np
 import pytest
 
-from train import devices, steps
+from train import devices, loop, steps
 from train.config import Config
 from train.manage import checkpoints
 from train.tasks import make_task
@@ -28,3 +30,13 @@ def test_a_sharded_step_equals_one_device(backend, batch_size, tmp_path):
     moments = map(jax.tree.leaves, (restored.optimizer, expected_state.optimizer))
     for got, expected in zip(*moments, strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
+
+
+def test_queued_steps_and_evaluations_finish_on_four_devices(monkeypatch):
+    """Each holds a collective, and many are in flight at once."""
+    monkeypatch.setattr(loop, "STRETCH_SECONDS", math.inf)
+    config = Config(d_model=6, num_layers=1, batch_size=4, steps=41, eval_size=400)
+    start = jax.device_get(steps.initial_state(config))
+    pauses = list(loop.train(make_task(config), start, 0, lambda: 0))
+    assert [pause.step for pause in pauses] == [1, 21, 41]
+    assert pauses[-1].metrics["eval_loss"] < pauses[0].metrics["loss"]

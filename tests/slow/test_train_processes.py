@@ -62,10 +62,14 @@ def rows(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def start_pair(start, folder, *arguments, second=()):
+def cluster_of(count):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        cluster = ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--num-processes", "2"]
+        return ["--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", f"--num-processes={count}"]
+
+
+def start_pair(start, folder, *arguments, second=()):
+    cluster = cluster_of(2)
     return (
         start(folder, *cluster, "--process-id", "0", *arguments),
         start(folder, *cluster, "--process-id", "1", *arguments, *second),
@@ -112,6 +116,33 @@ def test_two_processes_fail_together(start, tmp_path):
     (tmp_path / "notes.txt").touch()
     for process in start_pair(start, tmp_path, *SETTINGS):
         assert "is not empty" in finish(process, 1)
+
+
+def test_two_processes_stop_at_the_same_step_between_checkpoints(start, tmp_path):
+    seldom = ["steps=1000000", "eval_every=50", "checkpoint_every=1000000"]
+    leader, other = start_pair(start, tmp_path, *SETTINGS, *seldom)
+    assert any(line.startswith("step") for line in leader.stdout)
+    other.send_signal(signal.SIGINT)
+    finish(leader, 128 + signal.SIGINT)
+    finish(other, 128 + signal.SIGINT)
+    (saved,) = (tmp_path / "checkpoints").iterdir()
+    assert int(saved.name) // 50 == len(rows(tmp_path))
+
+
+def test_a_peer_that_never_comes_gets_one_line(start, tmp_path):
+    options = [*cluster_of(3), "--join-timeout=2"]
+    for process in [start(tmp_path, *options, f"--process-id={index}") for index in (0, 1)]:
+        (line,) = finish(process, 1).splitlines()
+        assert line.startswith("error: Not all the processes met at 127.0.0.1:")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_peer_that_dies_gets_a_line(start, tmp_path):
+    leader, other = start_pair(start, tmp_path, *SETTINGS, "steps=1000000")
+    wait_for(tmp_path / "checkpoints", "2", leader)
+    other.kill()
+    output = finish(leader, 1)
+    assert "another process died" in output and "Traceback" not in output
 
 
 def test_the_default_run_learns_to_reverse(start, tmp_path):

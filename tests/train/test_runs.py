@@ -10,29 +10,14 @@ import jax
 import numpy as np
 import pytest
 
-from train import steps
+from tests.support.training import after_step, contents
 from train.cli import main
 from train.manage import checkpoints, display
 from train.manage.run_folder import RunFolder
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def names(folder):
     return sorted(path.name for path in folder.iterdir())
-
-
-def after_step(monkeypatch, number, change):
-    """Apply `change(state, loss)` to the result of one training step."""
-    real, calls = steps.train_step, iter(range(1, 100))
-
-    def train_step(*arguments):
-        result = real(*arguments)
-        return change(*result) if next(calls) == number else result
-
-    monkeypatch.setattr(steps, "train_step", train_step)
 
 
 def test_a_run_leaves_its_config_metrics_and_checkpoints(unbroken, metrics):
@@ -202,11 +187,12 @@ def test_a_run_saved_in_format_1_opens_and_goes_on(command, metrics, tmp_path):
 def test_a_text_run_draws_pictures_and_knows_its_text(tiny, tmp_path, capsys, monkeypatch):
     pytest.importorskip("matplotlib")
     text, folder = tmp_path / "book.txt", tmp_path / "run"
-    text.write_text("$x$ [red]\x1b[2J\n" * 30)
+    text.write_bytes(b"$x$ [red]\x1b[2J\n" * 30 + b"\xe9")
     settings = ["task=text", f"text_file={text}", "length=12", "dtype=bfloat16", "steps=1"]
     assert main([*tiny, *settings, "--workdir", str(folder)]) == 0
     out = capsys.readouterr().out
     assert "\\x1b" in out and "\x1b" not in out
+    assert "is not UTF-8" in out and "Byte frequencies" in out
     for name in ("loss.png", "attention-block-0.png"):
         assert (folder / name).read_bytes().startswith(b"\x89PNG")
 
@@ -227,3 +213,9 @@ def test_a_terminal_gets_a_bar_and_unchanged_text(capsys, monkeypatch):
         display.say("[red]a[/red] :smile:")
     out = capsys.readouterr().out
     assert "5/9" in out and "loss 0.2500" in out and "[red]a[/red] :smile:" in out
+
+
+def test_a_kill_during_the_trial_save_does_not_block_the_folder(command, tiny, tmp_path):
+    (tmp_path / "run #1?/trial.unfinished/0").mkdir(parents=True)
+    assert command(*tiny, "--workdir", "run #1?").status == 0
+    assert names(tmp_path / "run #1?") == ["checkpoints", "config.toml", "metrics.jsonl"]

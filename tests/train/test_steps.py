@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+import jattn
 from train import loop, model, steps
 from train.config import Config
 from train.manage import config_files
@@ -108,3 +109,29 @@ def test_the_training_step_lowers_for_accelerators(platform, name):
     assert "stablehlo.dot_general" in text
     assert "custom_call @jattn" not in text
     assert ("xbf16>" in text) == (config.dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"task": "text", "text_file": "unread", "positions": "rope", "dtype": "bfloat16"}],
+    ids=["learned", "rope"],
+)
+def test_every_step_traces_in_the_strict_modes(settings, x64, monkeypatch):
+    def decode(*arguments, real=jattn.MultiHeadAttention.decode):  # it has tests of its own
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return real(*arguments)
+
+    monkeypatch.setattr(jattn.MultiHeadAttention, "decode", decode)
+    config = Config(num_layers=1, **SIZES, **settings)
+    shape = (config.batch_size, config.context + 1)
+    batch = Batch(np.zeros(shape, np.int32), np.ones(shape, bool))
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.enable_x64(x64),
+    ):
+        state = steps.initial_state.eval_shape(config)
+        assert steps.train_step.eval_shape(config, state, batch)[1].dtype == np.float32
+        assert steps.evaluation_sums.eval_shape(config, state.params, batch).shape == (4,)
+        assert steps.generate.eval_shape(config, state.params, batch, 2, 0.7).shape == shape

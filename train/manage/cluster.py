@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
+from typing import NoReturn
 
 import jax
 
@@ -65,12 +66,7 @@ def _check_can_listen(coordinator: str) -> None:
 @contextlib.contextmanager
 def _exiting_after(seconds: int, message: str) -> Iterator[None]:
     """End the process at the time limit or on Ctrl-C: no exception can interrupt JAX's wait."""
-
-    def give_up() -> None:
-        display.say_error(message)
-        os._exit(1)
-
-    timer = threading.Timer(seconds, give_up)
+    timer = threading.Timer(seconds, abandon, [message])
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     timer.start()
     try:
@@ -78,6 +74,12 @@ def _exiting_after(seconds: int, message: str) -> Iterator[None]:
     finally:
         timer.cancel()
         signal.signal(signal.SIGINT, handler)
+
+
+def abandon(message: str) -> NoReturn:
+    """Fail at once. An ordinary exit would wait for the other processes, and then abort."""
+    display.say_error(message)
+    os._exit(1)
 
 
 def is_leader() -> bool:

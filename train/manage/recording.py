@@ -4,8 +4,6 @@ import contextlib
 import signal
 from collections.abc import Callable, Iterator
 
-import jax
-
 from train import loop, steps
 from train.errors import TrainError
 from train.manage import checkpoints, cluster, display
@@ -28,10 +26,6 @@ def train_and_record(task: Task, state: steps.State, start: int, folder: RunFold
             raise TrainError(
                 f"{error}, so training stopped. {kept}. Try --resume with a lower learning_rate."
             ) from error
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            raise TrainError("A device ran out of memory. Lower batch_size or length.") from error
     return pause
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shlex
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from train.tasks import Task, frequency_loss, make_task
 def run(asked: dict[str, Any], workdir: Path | None, resume: bool) -> int:
     """Return the exit status."""
     began = time.monotonic()
-    with contextlib.ExitStack() as stack:
+    with _wording_device_errors(), contextlib.ExitStack() as stack:
         if not cluster.is_leader():
             nowhere = stack.enter_context(open(os.devnull, "w"))
             stack.enter_context(contextlib.redirect_stdout(nowhere))
@@ -50,6 +52,26 @@ def run(asked: dict[str, Any], workdir: Path | None, resume: bool) -> int:
             results.draw_pictures(state.params, task, folder)
         display.say(f"Done in {time.monotonic() - began:.0f} s. The run is in {folder.path}")
     return 0
+
+
+@contextlib.contextmanager
+def _wording_device_errors() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        # XLA's errors start with a status, and a cached jit raises them as ValueError.
+        if "RESOURCE_EXHAUSTED" in str(error):
+            message = "A device ran out of memory. Lower batch_size or length."
+        elif jax.process_count() > 1 and re.match("[A-Z_]+: ", str(error)):
+            message = (
+                f"A step failed, most likely because another process died ({error!s:.200}). "
+                "Start them all again with --resume."
+            )
+        else:
+            raise
+        if jax.process_count() > 1:
+            cluster.abandon(message)
+        raise TrainError(message) from error
 
 
 def _create(

@@ -1,0 +1,20 @@
+"""Helpers for the tests of train/."""
+
+import itertools
+
+from train import steps
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def after_step(monkeypatch, number, change):
+    """Apply `change(state, loss)` to the result of one training step."""
+    real, calls = steps.train_step, itertools.count(1)
+
+    def train_step(*arguments):
+        result = real(*arguments)
+        return change(*result) if next(calls) == number else result
+
+    monkeypatch.setattr(steps, "train_step", train_step)
