@@ -137,6 +137,16 @@ def test_a_peer_that_never_comes_gets_one_line(start, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_ctrl_c_ends_the_wait_for_a_process(start, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(180)
+        cluster = [f"--coordinator=127.0.0.1:{silent.getsockname()[1]}", "--num-processes=2"]
+        process = start(tmp_path, *cluster, "--process-id=1")
+        with silent.accept()[0]:
+            process.send_signal(signal.SIGINT)
+            assert "Traceback" not in finish(process, -signal.SIGINT)
+
+
 def test_a_peer_that_dies_gets_a_line(start, tmp_path):
     leader, other = start_pair(start, tmp_path, *SETTINGS, "steps=1000000")
     wait_for(tmp_path / "checkpoints", "2", leader)
