@@ -19,6 +19,7 @@ import jattn
 from jattn import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_STYLE = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
 PROMPTS = [
     "The capital of France is",
     "Once upon a time, in a village by the sea,",
@@ -57,14 +58,16 @@ class Model:
 def fetch(name: str) -> Path:
     if Path(name).is_dir() or name.startswith((".", "/")):
         return Path(name)
-    files = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
+    files = ["config.json", "adapter_config.json", "tokenizer.json", "model*.safetensors*"]
     return Path(snapshot_download(name, allow_patterns=files))
 
 
 def load(name: str = MODEL) -> Model:
-    """Loads a Llama, Mistral, Qwen2 or Qwen3 model in float32, by hub name or from a folder."""
+    """Loads a Llama-style model in float32, by hub name or from a folder."""
     folder = fetch(name)
     config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") not in LLAMA_STYLE:
+        raise ValueError(f"{name} is not Llama-style: this example has the block of {LLAMA_STYLE}.")
     if config.get("hidden_act") != "silu" or config.get("mlp_bias"):
         raise ValueError(f"{name} is not Llama-style: this example has a SiLU MLP without biases.")
     tensors = {}

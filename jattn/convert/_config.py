@@ -1,58 +1,66 @@
-"""A view of config.json that remembers what was read, so that the rest can be refused."""
+"""A view of config.json that remembers what was asked for, so that the rest can be refused."""
 
+import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-_REQUIRED: Any = object()
+from jattn.convert._vocabulary import NEUTRAL, may_concern_attention
 
-# Options that leave an attention layer as it is, by what they belong to.
-_ELSEWHERE = {
-    "provenance": "name_or_path is_llama_config transformers.js_config unsloth_fixed",
-    "how PyTorch runs it": """dtype torch_dtype use_cache output_past return_dict torchscript
-        output_attentions output_hidden_states output_scores gradient_checkpointing use_bfloat16
-        tf_legacy_loss pretraining_tp reorder_and_upcast_attn chunk_size_feed_forward
-        initializer_range initializer_factor""",
-    "embeddings": """vocab_size type_vocab_size max_position_embeddings n_positions n_ctx n_special
-        embd_pdrop tie_word_embeddings tokenizer_class predict_special_tokens""",
-    "the rest of the block": """intermediate_size n_inner d_ff hidden_act activation_function
-        feed_forward_proj dense_act_fn is_gated_act mlp_bias resid_pdrop hidden_dropout_prob
-        rms_norm_eps layer_norm_eps layer_norm_epsilon add_cross_attention
-        cross_attention_hidden_size""",
-    "decoders": "is_encoder_decoder num_decoder_layers scale_decoder_outputs tie_encoder_decoder",
-    "task heads": """id2label label2id num_labels problem_type finetuning_task classifier_dropout
-        task_specific_params directionality summary_type summary_use_proj summary_activation
-        summary_proj_to_labels summary_first_dropout pooler_fc_size pooler_num_attention_heads
-        pooler_num_fc_layers pooler_size_per_head pooler_type""",
-    "generation": """prefix max_length min_length do_sample early_stopping num_beams temperature
-        top_k top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size
-        encoder_no_repeat_ngram_size num_beam_groups diversity_penalty num_return_sequences
-        return_dict_in_generate remove_invalid_values""",
-}
-_UNRELATED = frozenset(" ".join(_ELSEWHERE.values()).split())
+_REQUIRED: Any = object()
+_MOST_KEYS = 1000
+
+_REPR = reprlib.Repr()
+_REPR.maxlevel, _REPR.maxlist, _REPR.maxstring = 1, 6, 100
+brief = _REPR.repr  # for whatever a file holds, which may be of any size
 
 
 class Config:
-    def __init__(self, options: Mapping[str, Any], where: str = "config.json") -> None:
-        self._options, self._where = options, where
-        self._unread = set(options)
+    """Options by their usual names. `keys` and `defaults` are a family's: see `Attention`."""
 
-    def get(self, name: str, kind: type, default: Any = _REQUIRED, *, absent: Any = None) -> Any:
-        """The option's value. Null gives `default`, as does no entry unless `absent` is set."""
-        self._unread.discard(name)
-        value = self._options.get(name, absent)
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        where: str = "config.json",
+        keys: Mapping[str, str] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        if len(values) > _MOST_KEYS:
+            raise ValueError(f"{where} has {len(values)} options. No model has over {_MOST_KEYS}.")
+        self.values, self.where = values, where
+        self._keys, self.defaults = keys or {}, defaults or {}
+        self.understood = {key for name in self.defaults for key in self._spellings(name)}
+
+    def get(self, name: str, kind: type, unset: Any = _REQUIRED) -> Any:
+        """The option's value, else the family's default. `unset` stands in for null or neither."""
+        self.understood.update(self._spellings(name))
+        key = self._key(name)
+        value = self.values.get(key, self.defaults.get(name))
         if value is None:
-            if default is _REQUIRED:
-                raise ValueError(f"{self._where} has no {name!r}, which this layer needs. Add it.")
-            return default
+            if unset is _REQUIRED:
+                raise ValueError(f"{self.where} has no {key!r}, which this layer needs. Add it.")
+            return unset
         if type(value) is not kind and (type(value), kind) != (int, float):
             raise self.refusal(name, f"a value of type {kind.__name__}")
+        if kind in (int, float) and not abs(value) < 2**63:
+            raise self.refusal(name, "a finite number below 2**63")
         return value
 
-    def size(self, name: str, default: Any = _REQUIRED, *, absent: int | None = None) -> Any:
-        value = self.get(name, int, default, absent=absent)
-        if value is not None and value < 1:
-            raise self.refusal(name, "a positive integer")
+    def size(self, name: str, unset: Any = _REQUIRED, kind: type = int) -> Any:
+        value = self.get(name, kind, unset)
+        if value is not None and value <= 0:
+            raise self.refusal(name, f"a positive {kind.__name__}")
         return value
+
+    def flag(self, name: str) -> bool:
+        return self.get(name, bool, False)
+
+    def entry(self, name: str, layer: int, allowed: tuple[Any, ...]) -> Any:
+        """The layer's entry in a list of one per layer, or None if there is no such list."""
+        if not (entries := self.get(name, list, None)):
+            return None
+        if layer >= len(entries) or entries[layer] not in allowed:
+            raise self.refusal(name, f"one of {allowed} for layer {layer}")
+        return entries[layer]
 
     def require(self, name: str, value: Any) -> None:
         """Accepts an option only where it is unset or has this value."""
@@ -60,21 +68,35 @@ class Config:
             raise self.refusal(name, repr(value))
 
     def refusal(self, name: str, supported: str) -> ValueError:
+        key = self._key(name)
         return ValueError(
-            f"{self._where} has {name}={self._options.get(name)!r}, but from_pretrained supports "
+            f"{self.where} has {key}={brief(self.values.get(key))}, but from_pretrained supports "
             f"only {supported}. Build a jattn.MultiHeadAttention yourself for such a model."
         )
 
-    def refuse_unread(self, ignore: Collection[str]) -> None:
-        unknown = sorted(
-            name
-            for name in self._unread - _UNRELATED - set(ignore)
-            if self._options[name] is not None
-            and not name.startswith("_")
-            and not name.endswith(("_token_id", "_token_ids", "_version"))
-        )
-        if unknown:
+    def refuse_unread(self, ignore: Collection[str], all_matter: bool = False) -> None:
+        unread = sorted(key for key in self.values.keys() - self.understood if self._is_set(key))
+        for key in unread:
+            if key in NEUTRAL:
+                raise ValueError(
+                    f"{self.where} has {key}={brief(self.values[key])}, which changes attention "
+                    "and is not supported for this model_type. It cannot be ignored: if the model "
+                    "was trained without it, remove it from the file."
+                )
+        suspects = unread if all_matter else filter(may_concern_attention, unread)
+        if unknown := [key for key in suspects if key not in ignore]:
             raise ValueError(
-                f"{self._where} has options that from_pretrained does not understand: {unknown}. "
-                f"If you know that they leave attention as it is, pass ignore={unknown}."
+                f"{self.where} has options that from_pretrained does not understand: "
+                f"{brief(unknown)}. If you know that they leave attention as it is, pass "
+                f"ignore={brief(unknown)}."
             )
+
+    def _is_set(self, key: str) -> bool:
+        return self.values[key] not in (None, NEUTRAL.get(key)) and not key.startswith("_")
+
+    def _spellings(self, name: str) -> list[str]:
+        return self._keys.get(name, name).split("|")
+
+    def _key(self, name: str) -> str:
+        spellings = self._spellings(name)
+        return next((key for key in spellings if self.values.get(key) is not None), spellings[0])

@@ -1,5 +1,6 @@
 """The record that every converter returns, and the step that fills it from joined matrices."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,13 +8,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import nnx, struct
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn._layer.settings import PROJECTIONS
 from jattn.linen import MultiHeadAttention
 from jattn.masks import Mask
+from jattn.nnx import MultiHeadAttention as NnxAttention
 from jattn.scores import ScoreMod, chain
+
+_UNMASKED_METHODS = ("project_context", "project_heads", "project_output", "init_cache")
 
 
 @struct.dataclass
@@ -26,22 +29,46 @@ class Converted:
         module: a `jattn.MultiHeadAttention`.
         variables: its parameters, for `module.apply`.
         mask: what the model always masks in this layer, or None. Padding is the caller's.
-        score_mod: the model's position bias, or None.
+        score_mod: the model's position bias or cap on the scores, or None.
+        cross: whether it is cross-attention, to be called with `(x, context)`.
     """
 
     module: MultiHeadAttention = struct.field(pytree_node=False)
     variables: dict[str, Any]
     mask: Mask | None = None
     score_mod: ScoreMod | None = None
+    cross: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """Calls `module.apply`, with its own mask and modifier ahead of any that are given."""
-        if options.get("method") != "project_context":
+        method = options.get("method") or "__call__"
+        method = getattr(method, "__name__", method)
+        context = inputs[1] if len(inputs) > 1 else options.get("context")
+        reads_itself = context is None and method in ("__call__", "trace", "project_heads")
+        if self.cross and (reads_itself or method == "decode"):
+            raise ValueError("This is cross-attention: call it with (x, the encoder's output).")
+        if method not in _UNMASKED_METHODS:
             for name, join in (("mask", operator.and_), ("score_mod", chain)):
                 own, given = getattr(self, name), options.get(name)
                 if own is not None:
                     options[name] = own if given is None else join(own, given)
         return self.module.apply(self.variables, *inputs, **options)
+
+    def to_nnx(self, *, rngs: nnx.Rngs | None = None) -> NnxAttention:
+        """The NNX layer with the same settings and parameters. `rngs` seeds its dropout.
+
+        A layer holds no mask: pass this record's `mask` and `score_mod` to its calls.
+        """
+        fields = {field.name for field in dataclasses.fields(self.module)} - {"parent", "name"}
+        params = self.variables["params"]
+        layer = NnxAttention(
+            in_features=len(params["query"]["kernel"]),
+            in_kv_features=len(params["key"]["kernel"]),
+            rngs=nnx.Rngs(0) if rngs is None else rngs,
+            **{name: getattr(self.module, name) for name in fields},
+        )
+        nnx.update(layer, params)
+        return layer
 
 
 class Linear(NamedTuple):
@@ -55,10 +82,10 @@ def assemble(
     projections: Mapping[str, Linear],
     num_heads: int,
     param_dtype: DTypeLike | None,
-    norm_scales: Mapping[str, np.ndarray] | None = None,
+    others: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Converted:
-    """Builds the layer from its "query", "key", "value" and "out" projections."""
+    """Builds the layer from its "query", "key", "value", "out" and maybe "gate", and `others`."""
     d_k = len(projections["query"].weight) // num_heads
     params: dict[str, dict[str, np.ndarray]] = {}
     for name, (weight, bias) in projections.items():
@@ -67,8 +94,8 @@ def assemble(
         params[name] = {"kernel": weight.T.reshape(shape)}
         if bias is not None:
             params[name]["bias"] = bias if name == "out" else bias.reshape(shape[1:])
-    biased = tuple(name for name in PROJECTIONS if "bias" in params[name])
-    params |= {name: {"scale": scale} for name, scale in (norm_scales or {}).items()}
+    biased = tuple(name for name in params if "bias" in params[name])
+    params |= others or {}
 
     dtype = _storage_dtype(projections["query"].weight, param_dtype)
     module = MultiHeadAttention(
@@ -76,7 +103,7 @@ def assemble(
         d_k=d_k,
         num_kv_heads=len(projections["key"].weight) // d_k,
         use_bias=biased if 0 < len(biased) < len(projections) else bool(biased),
-        qk_norm=bool(norm_scales),
+        gate="gate" in projections,
         param_dtype=dtype,
         **options,
     )

@@ -2,34 +2,55 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
 
-from jattn.convert._config import Config
-from jattn.convert._families import FAMILIES, Family, Request
+from jattn.convert._config import Config, brief
+from jattn.convert._declaration import Attention
+from jattn.convert._decoders import DECODER
+from jattn.convert._encoders import PARTS, TEXT, VISION
 from jattn.convert._files import Checkpoint
 from jattn.convert._layer import Converted
+from jattn.convert._reader import read_layer
 from jattn.convert._weights import Weights
+
+FAMILIES = PARTS | {name: {"decoder": each, "text": each} for name, each in DECODER.items()}
+FAMILIES |= {name: {"encoder": each, "text": each} for name, each in TEXT.items()}
+FAMILIES |= {name: {"encoder": each, "vision": each} for name, each in VISION.items()}
+# Models made of others: each part's `model_type`, unless its own section of the config names one.
+WRAPPERS = {
+    "clip": {"text": "clip_text_model", "vision": "clip_vision_model"},
+    "gemma3": {"text": "gemma3_text", "vision": "siglip_vision_model"},
+    "llava": {"text": "llama", "vision": "clip_vision_model"},
+    "qwen2_vl": {"text": "qwen2_vl_text"},
+    "siglip": {"text": "siglip_text_model", "vision": "siglip_vision_model"},
+}
+# Roots with other layers of the same names: a wrapper's other part, and multi-token prediction.
+_ELSEWHERE = {"text": "vision_(model|tower)", "vision": "(text|language)_model", None: r"\.mtp$"}
 
 
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     layer: int,
     *,
+    part: str | None = None,
     param_dtype: DTypeLike | None = None,
     revision: str | None = None,
     ignore: Collection[str] = (),
 ) -> Converted:
-    """Reads one self-attention layer of GPT-2, Llama, Mistral, Qwen2, Qwen3, BERT or T5's encoder.
+    """Reads one attention layer of a model from one of the families in docs/checkpoints.md.
 
     Only the safetensors files that hold the layer are downloaded, and only its tensors are read.
     An architecture, option or weight that is not understood is an error that names it.
 
     Args:
         name_or_folder: a name on the Hugging Face hub, or a folder from `save_pretrained`.
-        layer: the layer's index, from 0.
+        layer: the layer's index within its part, from 0.
+        part: "encoder", "decoder", "cross", "text" or "vision". By default the model's only
+            part, or else its "encoder" or "text".
         param_dtype: the parameters' type. By default float32, which holds every narrower type
             exactly; float64 weights stay float64 if JAX has it enabled.
         revision: a branch, tag or commit on the hub.
@@ -37,26 +58,58 @@ def from_pretrained(
     """
     if isinstance(layer, bool) or not isinstance(layer, int | np.integer):
         raise TypeError(f"layer must be an integer index, got {layer!r}.")
+    ignore = {ignore} if isinstance(ignore, str) else set(ignore)
     checkpoint = Checkpoint(name_or_folder, revision)
-    config = Config(checkpoint.config())
-    family = _family(config)
-    depth = config.size(family.depth_option)
-    if not 0 <= layer < depth:
-        raise ValueError(f"The model has layers 0 to {depth - 1}, got layer={layer}.")
-    ignore = [ignore] if isinstance(ignore, str) else ignore
-    return family.read(config, Weights(checkpoint), Request(int(layer), param_dtype, ignore))
-
-
-def _family(config: Config) -> Family:
-    model_type = config.get("model_type", str)
+    outer = inner = Config(checkpoint.config())
+    model_type, wrapped = outer.get("model_type", str), None
+    if model_type in WRAPPERS:
+        wrapped, part = _choose(WRAPPERS[model_type], part, model_type), None
+        inner, model_type = _unwrap(outer, wrapped, WRAPPERS[model_type][wrapped])
     if model_type not in FAMILIES:
-        raise config.refusal("model_type", ", ".join(FAMILIES))
-    family = FAMILIES[model_type]
-    # A subclass under another name may compute anything, such as a Llama that is not causal.
-    standard = rf"{family.class_prefix}((Encoder|(With)?LMHead|DoubleHeads)?Model|For\w+)"
-    if not all(re.fullmatch(standard, str(name)) for name in config.get("architectures", list, [])):
-        raise config.refusal("architectures", f"transformers' own {family.class_prefix} classes")
-    config.require("pruned_heads", {})
-    if model_type != "bert":
-        config.require("is_decoder", False)
-    return family
+        raise inner.refusal("model_type", ", ".join(sorted(FAMILIES | WRAPPERS)))
+    family = FAMILIES[model_type][_choose(FAMILIES[model_type], part, model_type)]
+
+    config = Config(inner.values, inner.where, family.keys, family.options)
+    config.understood.update(family.spare_keys.split())
+    _refuse_other_code(family, outer, ignore)
+    spared = outer.get("quantization_config", dict, {}).get("modules_to_not_convert")
+    if isinstance(spared, list) and "model.layers.*.self_attn" in spared:  # as gpt-oss has it
+        ignore.add("quantization_config")
+    weights = Weights(checkpoint, _ELSEWHERE[wrapped])
+    converted = read_layer(family, config, weights, int(layer), param_dtype, ignore)
+    if inner is not outer:  # some wrappers repeat their part's options, to no effect
+        outer.understood = config.understood - {"is_causal"}
+        outer.refuse_unread(ignore)
+    return converted
+
+
+def _choose(parts: Mapping[str, Any], part: str | None, model_type: str) -> str:
+    if part not in (None, *parts):
+        raise ValueError(f"For {model_type}, part must be one of {list(parts)}, got {part!r}.")
+    return part or next(iter(parts))
+
+
+def _unwrap(outer: Config, part: str, usual_type: str) -> tuple[Config, str]:
+    """The part's own config and `model_type`. Older files keep it at the top, or in a "_dict"."""
+    for key in (f"{part}_config_dict", f"{part}_config"):
+        if (section := outer.get(key, dict, None)) is not None:
+            inner = Config(section, f"config.json's {key}")
+            named = inner.get("model_type", str, "")
+            return inner, usual_type if named in ("", outer.values["model_type"]) else named
+    return outer, usual_type
+
+
+def _refuse_other_code(family: Attention, config: Config, ignore: Collection[str]) -> None:
+    """A model with classes of its own may compute anything, such as a Llama that is not causal."""
+    for role, target in config.get("auto_map", dict, {}).items():
+        is_model = role.startswith(("AutoModel", "AutoConfig"))
+        is_merged = isinstance(target, str) and re.fullmatch(family.merged_code, target)
+        if is_model and not is_merged and "auto_map" not in ignore:
+            raise ValueError(
+                f"config.json's auto_map names custom code, {brief(target)}, which from_pretrained "
+                "cannot follow. If its attention is that of transformers' own class, pass "
+                "ignore=['auto_map']."
+            )
+    names = [name for name in config.get("architectures", list, []) if isinstance(name, str)]
+    if "rope_theta" in family.options and re.search("Bi(Model|For|direc)", " ".join(names)):
+        raise config.refusal("architectures", "classes that keep the family's mask")

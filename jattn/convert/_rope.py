@@ -2,65 +2,98 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 from jattn.convert._config import Config
-from jattn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
+from jattn.convert._declaration import Attention
+from jattn.rope import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
 
-def read_rope(config: Config, ignore: Collection[str]) -> Rope:
-    old, new = config.get("rope_scaling", dict, {}), config.get("rope_parameters", dict, {})
-    rope = Config(old or new, f"config.json's {'rope_scaling' if old else 'rope_parameters'}")
-    config.require("rope_interleaved", False)
-    config.require("use_mrope", False)
-    config.require("partial_rotary_factor", 1.0)
-    rope.require("partial_rotary_factor", 1.0)
-    base = rope.get("rope_theta", float, config.get("rope_theta", float, 10_000))
+def read_rope(
+    family: Attention, config: Config, kind: str, d_k: int, ignore: Collection[str]
+) -> Rope:
+    """`kind` is the layer's entry in "layer_types"."""
+    rope, base = _parameters(config, kind)
+    share = rope.size("partial_rotary_factor", None, float)
+    if "partial_rotary_factor" in family.options:
+        share = share or config.size("partial_rotary_factor", kind=float)
+    else:
+        rope.require("partial_rotary_factor", 1.0)
+    dims = int(d_k * (share or 1))
+    if dims % 2 or not 0 < dims <= d_k:
+        raise ValueError(f"head_dim={d_k} with partial_rotary_factor={share} makes no RoPE pairs.")
+    sections = None
+    if "mrope_section" in family.options:
+        sections = tuple(rope.get("mrope_section", list, family.options["mrope_section"]))
+        if [type(each) for each in sections] != [int] * 3 or sum(sections) != dims // 2:
+            raise rope.refusal("mrope_section", f"three integers that add up to {dims // 2}")
+    scaling = _scaling(family, config, rope, dims // 2)
+    rope.refuse_unread(ignore, all_matter=True)
+    return Rope("half", base, None if dims == d_k else dims, scaling, sections=sections)
+
+
+def _parameters(config: Config, kind: str) -> tuple[Config, float]:
+    """This layer's RoPE options and base, from the old keys or the new."""
+    base = config.get("rope_theta", float, config.defaults["rope_theta"])
+    old = config.get("rope_scaling", dict, {})
+    new = config.get("rope_parameters", dict, config.defaults.get("rope_parameters", {}))
+    if "local_rope_theta" in config.defaults:  # each kind of layer has a RoPE of its own
+        if not new.keys() <= {"full_attention", "sliding_attention"}:
+            raise config.refusal("rope_parameters", "a section for each kind of layer")
+        if kind == "sliding_attention":
+            base = config.get("local_rope_theta", float, base)
+            old = config.get("local_rope_scaling", dict, {})
+        new = Config(new, f"{config.where}'s rope_parameters").get(kind, dict, {})
+        old = old and new | old
+    rope = Config(old or new, f"{config.where}'s {'rope_scaling' if old else 'rope_parameters'}")
+    base = rope.get("rope_theta", float, base)
     if old and new.get("rope_theta", base) != base:
         raise config.refusal("rope_parameters", "a rope_theta that agrees with rope_scaling's")
+    return rope, base
 
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | None
-    match rope.get("rope_type", str, rope.get("type", str, "default")):
+
+def _scaling(family: Attention, config: Config, rope: Config, pairs: int) -> Any:
+    name = rope.get("rope_type", str, rope.get("type", str, "default"))
+    match family.rope_types.get(name, name):
         case "default":
-            scaling = None
+            return None
         case "linear":
-            scaling = LinearScaling(rope.get("factor", float))
+            return LinearScaling(rope.get("factor", float))
         case "llama3":
-            scaling = Llama3Scaling(
-                rope.get("factor", float),
-                _original_length(config, rope),
-                rope.get("low_freq_factor", float),
-                rope.get("high_freq_factor", float),
-            )
+            low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
+            return Llama3Scaling(*_stretch(config, rope), low, high)
         case "yarn":
-            scaling = _yarn(config, rope)
-        case _:
-            name = "rope_type" if "rope_type" in (old or new) else "type"
-            raise rope.refusal(name, "'default', 'linear', 'llama3' and 'yarn'")
-    rope.refuse_unread(ignore)
-    return Rope("half", base, scaling=scaling)
+            return _yarn(config, rope)
+        case "longrope":
+            return _longrope(config, rope, pairs)
+    key = "rope_type" if "rope_type" in rope.values else "type"
+    raise rope.refusal(key, "'default', 'linear', 'llama3', 'yarn' and 'longrope'")
 
 
-def _original_length(config: Config, rope: Config) -> int:
+def _stretch(config: Config, rope: Config) -> tuple[float, int]:
+    """By how much the context was lengthened, and from what."""
     name = "original_max_position_embeddings"
-    inner = rope.size(name, None)
-    return config.size(name, inner) or config.size("max_position_embeddings")
+    length = config.size(name, rope.size(name, None)) or config.size("max_position_embeddings")
+    factor = rope.size("factor", None, float)
+    return factor or config.size("max_position_embeddings") / length, length
+
+
+def _longrope(config: Config, rope: Config, pairs: int) -> LongRopeScaling:
+    lists = {name: rope.get(name, list) for name in ("short_factor", "long_factor")}
+    for name, factors in lists.items():
+        if len(factors) != pairs or not all(type(x) in (int, float) for x in factors):
+            raise rope.refusal(name, f"a list of {pairs} numbers")
+    (short, long), (factor, length) = map(tuple, lists.values()), _stretch(config, rope)
+    return LongRopeScaling(short, long, length, factor, rope.get("attention_factor", float, None))
 
 
 def _yarn(config: Config, rope: Config) -> YarnScaling:
-    length = _original_length(config, rope)
-    factor = rope.get("factor", float, None)
-    if factor is None:
-        factor = config.size("max_position_embeddings") / length
+    factor, length = _stretch(config, rope)
     gain = rope.get("attention_factor", float, None)
     above, below = rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)
     if gain is None and above and below:
         growth = 0.1 * math.log(max(factor, 1))
         gain = (1 + above * growth) / (1 + below * growth)
-    return YarnScaling(
-        factor,
-        length,
-        beta_fast=rope.get("beta_fast", float, 32.0),
-        beta_slow=rope.get("beta_slow", float, 1.0),
-        attention_factor=gain,
-        truncate=rope.get("truncate", bool, False, absent=True),
-    )
+    fast, slow = rope.get("beta_fast", float, 32.0), rope.get("beta_slow", float, 1.0)
+    truncate = rope.flag("truncate") or "truncate" not in rope.values
+    return YarnScaling(factor, length, fast, slow, gain, truncate)

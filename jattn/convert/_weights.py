@@ -1,54 +1,64 @@
 """A view of the tensors that remembers what was read, so that the rest can be refused."""
 
+import dataclasses
+import re
+
 import numpy as np
 
+from jattn.convert._config import brief
 from jattn.convert._files import Checkpoint
-from jattn.convert._layer import Linear, check_weight
+from jattn.convert._layer import check_weight
 
 
+@dataclasses.dataclass(frozen=True)
 class Weights:
-    """The tensors whose names start with `prefix`."""
+    """The tensors whose names start with `prefix`. `elsewhere` matches other models' roots."""
 
-    def __init__(self, checkpoint: Checkpoint, prefix: str = "") -> None:
-        self._checkpoint, self._prefix = checkpoint, prefix
-        self._read: set[str] = set()
+    checkpoint: Checkpoint
+    elsewhere: str
+    prefix: str = ""
+    read: set[str] = dataclasses.field(default_factory=set)
 
-    def under(self, scope: str) -> "Weights":
+    def under(self, spellings: str) -> "Weights":
         """Finds one module. A task head may have put a root such as "model." before its name."""
-        roots = {
-            f".{name}".partition(f".{scope}")[0]
-            for name in self._checkpoint.files
-            if f".{scope}" in f".{name}"
-        }
-        prefixes = sorted(f"{root}.{scope}"[1:] for root in roots)
+        prefixes = set()
+        for module in spellings.split("|"):
+            for name in self.checkpoint.files:
+                root, found, _ = f".{name}".partition(f".{module}.")
+                if found and not re.search(self.elsewhere, root):
+                    prefixes.add((root + found)[1:])
         if len(prefixes) != 1:
             raise ValueError(
-                f"Expected the weights of one module named {scope[:-1]!r}, found "
-                f"{prefixes or 'none'}. Check that they belong to the model in config.json."
+                f"Expected the weights of one module named {spellings!r}, found "
+                f"{brief(sorted(prefixes)) if prefixes else 'none'}. "
+                "Check that they belong to the model in config.json, and that it has this part."
             )
-        return Weights(self._checkpoint, prefixes[0])
+        self.checkpoint.fetch(prefix := prefixes.pop())
+        return dataclasses.replace(self, prefix=prefix)
+
+    def spelling(self, spellings: str) -> str:
+        """The name that a projection has here."""
+        names, files = spellings.split("|"), self.checkpoint.files
+        return next((name for name in names if f"{self.prefix}{name}.weight" in files), names[0])
 
     def take(self, name: str, *shape: int) -> np.ndarray:
-        name = self._prefix + name
-        if name not in self._checkpoint.files:
+        name = self.prefix + name
+        if name not in self.checkpoint.files:
             raise ValueError(
-                f"The checkpoint has no weight {name!r}, which its config.json calls for. "
-                f"It has {self._names()}. Fused or quantized weights must be unpacked first."
+                f"The checkpoint has no weight {brief(name)}, which its config.json calls for. "
+                f"It has {brief(self._names())}. Adapters must be merged first, and quantized "
+                "weights unpacked."
             )
-        self._read.add(name)
-        return check_weight(name, self._checkpoint.read(name), shape)
-
-    def linear(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Linear:
-        weight = self.take(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self.take(f"{name}.bias", outputs) if has_bias else None)
+        self.read.add(name)
+        return check_weight(name, self.checkpoint.read(name), shape)
 
     def refuse_unread(self, *unneeded: str) -> None:
-        understood = self._read | {self._prefix + name for name in unneeded}
+        understood = self.read | {self.prefix + name for name in unneeded}
         if unknown := [name for name in self._names() if name not in understood]:
             raise ValueError(
-                f"The layer has weights that from_pretrained does not understand: {unknown}. "
-                "Merge adapters and undo quantization, then save the model again."
+                f"The layer has weights that from_pretrained does not understand: "
+                f"{brief(unknown)}. Merge adapters and undo quantization, then save it again."
             )
 
     def _names(self) -> list[str]:
-        return sorted(name for name in self._checkpoint.files if name.startswith(self._prefix))
+        return sorted(name for name in self.checkpoint.files if name.startswith(self.prefix))

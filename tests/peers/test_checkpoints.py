@@ -1,4 +1,4 @@
-"""Converted layers against the same ones inside transformers. `pytest -s` shows the errors."""
+"""Published models against the same ones inside transformers. `pytest -s` shows the errors."""
 
 import jax
 import numpy as np
@@ -7,114 +7,38 @@ import torch
 import transformers
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from jattn import attention, convert, masks, positions, scores
+from jattn import attention, convert, masks, scores
+from tests.support import transformers_layers as comparison
+from tests.support.transformers_layers import LENGTH, TOLERANCE
 
-TOLERANCE = 5e-6  # times the largest output
-LENGTH = 150  # beyond T5's last bucket
-VALID = np.ones((3, LENGTH), bool)
-VALID[1, 97:] = VALID[2, :41] = False
-
-# For each family: the module that receives the layer's input, and the one that gives its output.
-TAPS = {
-    "gpt2": ("h.{}.attn.c_attn", "h.{}.attn.c_proj"),
-    "bert": ("encoder.layer.{}.attention.self.query", "encoder.layer.{}.attention.output.dense"),
-    "t5": ("encoder.block.{}.layer.0.SelfAttention.q", "encoder.block.{}.layer.0.SelfAttention.o"),
-    "llama": ("layers.{}.self_attn.q_proj", "layers.{}.self_attn.o_proj"),
-}
-
-
-def load(name):
-    is_t5 = transformers.AutoConfig.from_pretrained(name).model_type == "t5"
-    kind = transformers.T5EncoderModel if is_t5 else transformers.AutoModel
-    return kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
-
-
-def assert_matches_transformers(name, layer, backends):
-    model, seen = load(name), {}
-    first, last = (
-        model.get_submodule(path.format(layer))
-        for path in TAPS.get(model.config.model_type, TAPS["llama"])
-    )
-    first.register_forward_hook(lambda _, args, out: seen.update(x=args[0].numpy().copy()))
-    last.register_forward_hook(lambda _, args, out: seen.update(y=out.numpy().copy()))
-    converted = convert.from_pretrained(name, layer)
-    ours, theirs = {}, {}
-    if converted.module.rope:
-        ours["positions"] = positions.from_padding(VALID)
-        theirs["position_ids"] = torch.tensor(VALID).cumsum(-1) - 1
-    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=VALID.shape)
-    with torch.no_grad():
-        model(input_ids=torch.tensor(ids), attention_mask=torch.tensor(VALID).long(), **theirs)
-
-    expected = seen["y"][VALID]
-    for backend in backends:
-        on_backend = converted.replace(module=converted.module.clone(backend=backend))
-        out = jax.jit(lambda f, x: f(x, mask=masks.padding(VALID), **ours))(on_backend, seen["x"])
-        error = np.abs(np.asarray(out)[VALID] - expected).max() / np.abs(expected).max()
-        print(f"\n{model.config.model_type} layer {layer}, {backend}: {error:.1e}")
-        assert error <= TOLERANCE
+VALID = comparison.padding(LENGTH)
 
 
 @pytest.mark.parametrize(
-    ("name", "layer"),
+    ("name", "layer", "parts"),
     [
-        ("distilbert/distilgpt2", 3),
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", 7),
-        ("google-bert/bert-base-uncased", 5),
-        ("google-t5/t5-small", 2),
+        ("distilbert/distilgpt2", 3, "decoder"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", 7, "decoder"),
+        ("google-bert/bert-base-uncased", 5, "encoder"),
+        ("distilbert/distilbert-base-uncased", 2, "encoder"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", 4, "encoder"),
+        ("google/vit-base-patch16-224", 6, "vision"),
+        ("google-t5/t5-small", 2, "encoder decoder cross"),
+        ("openai/whisper-tiny", 1, "encoder decoder cross"),
     ],
 )
-def test_published_models(name, layer):
-    assert_matches_transformers(name, layer, ["auto", "reference", "tiled"])
-
-
-def rope(kind, **options):
-    stretch = {"factor": 4.0} | (
-        {} if kind == "linear" else {"original_max_position_embeddings": 64}
-    )
-    parameters = {"rope_type": kind, "rope_theta": 500.0} | stretch | options
-    return {"rope_parameters": parameters, "max_position_embeddings": 256}
-
-
-SLIDING = {"use_sliding_window": True, "sliding_window": 9}
-TINY = {
-    "llama-biases": ("llama", {"attention_bias": True}),
-    "linear": ("llama", rope("linear")),
-    "llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0)),
-    "yarn": ("qwen2", rope("yarn")),
-    "yarn-options": ("llama", rope("yarn", beta_fast=6.0, beta_slow=2.0, truncate=False)),
-    "yarn-mscale": ("llama", rope("yarn", mscale=1.5, mscale_all_dim=0.7)),
-    "yarn-gain": ("llama", rope("yarn", attention_factor=0.8)),
-    "mistral": ("mistral", {"sliding_window": 9}),
-    "mistral-no-window": ("mistral", {"sliding_window": None}),
-    "qwen2-sliding": ("qwen2", SLIDING | {"max_window_layers": 1}),
-    "qwen2-full-layer": ("qwen2", SLIDING | {"max_window_layers": 2}),
-    "qwen3": ("qwen3", SLIDING | {"max_window_layers": 0, "rms_norm_eps": 0.1}),
-    "gpt2-by-layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False}),
-    "bert-decoder": ("bert", {"is_decoder": True}),
-    "t5": ("t5", {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 40}),
-}
-
-
-@pytest.mark.parametrize("case", TINY)
-def test_tiny_random_models_saved_in_shards(case, tmp_path):
-    family, options = TINY[case]
-    sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_hidden_layers": 3, "vocab_size": 50}
-    sizes |= {
-        "gpt2": {"bos_token_id": 0, "eos_token_id": 0},
-        "bert": {"intermediate_size": 20},
-        "t5": {"d_kv": 10, "d_ff": 20},
-    }.get(family, {"intermediate_size": 20, "num_key_value_heads": 2, "head_dim": 16})
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **sizes, **options)
-    model = transformers.AutoModel.from_config(config)
-    for name, parameter in model.named_parameters():  # by default, biases are 0 and scales 1
-        is_scale = parameter.ndim == 1 and name.endswith("weight")
-        torch.nn.init.normal_(parameter, float(is_scale), 0.15)
-    model.bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
-    assert not (tmp_path / "model.safetensors").exists()
-    assert_matches_transformers(tmp_path, 1, ["auto"])
+def test_published_models(name, layer, parts):
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    model = transformers.AutoModel.from_pretrained(name, **options)
+    for part in parts.split():
+        converted = convert.from_pretrained(name, layer, part=part)
+        seen = comparison.observe(model, part, layer, rotary=converted.module.rope is not None)
+        errors = [comparison.decoding_error(converted, seen)] if part == "decoder" else []
+        for backend in ("auto", "reference", "tiled"):
+            on_backend = converted.replace(module=converted.module.clone(backend=backend))
+            errors.append(comparison.full_pass_error(on_backend, seen))
+        print(f"\n{name} {part} {layer}: {max(errors):.1e}")
+        assert all(error <= TOLERANCE for error in errors)
 
 
 @pytest.mark.parametrize("bidirectional", [True, False])

@@ -20,12 +20,18 @@ def test_greedy_tokens_equal_transformers():
     assert example.generate(example.load(), token_lists, 32) == expected.tolist()
 
 
-def test_a_sharded_model_with_a_window_and_its_own_output_matrix(tmp_path):
+@pytest.mark.parametrize("family", ["mistral", "smollm3"])
+def test_a_sharded_model_with_a_window_and_its_own_output_matrix(tmp_path, family):
     sizes = {"hidden_size": 48, "intermediate_size": 20, "vocab_size": 50, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "sliding_window": 4}
-    config = transformers.MistralConfig(**sizes, **heads, initializer_range=0.3, eos_token_id=None)
+    others = {"eos_token_id": None, "pad_token_id": None, "tie_word_embeddings": False}
+    if family == "smollm3":
+        others |= {"use_sliding_window": True, "no_rope_layer_interval": 2}
+    config = transformers.AutoConfig.for_model(
+        family, **sizes, **heads, **others, initializer_range=0.3
+    )
     torch.manual_seed(0)
-    peer = transformers.MistralForCausalLM(config).eval()
+    peer = transformers.AutoModelForCausalLM.from_config(config).eval()
     peer.save_pretrained(tmp_path, max_shard_size="20KB")
     prompts = [[3, 1, 4, 1, 5, 9, 2], [7]]
     expected = [
@@ -35,6 +41,12 @@ def test_a_sharded_model_with_a_window_and_its_own_output_matrix(tmp_path):
     assert example.generate(model, prompts, 9) == expected
     with pytest.raises(ValueError, match="empty"):
         example.generate(model, [[3], []], 9)
+
+
+def test_another_kind_of_block_is_refused(tmp_path):
+    transformers.GraniteConfig(residual_multiplier=0.2).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not Llama-style"):
+        example.load(str(tmp_path))
 
 
 def test_the_command_needs_no_pytorch():

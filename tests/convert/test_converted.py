@@ -1,0 +1,59 @@
+"""What a `Converted` record does."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jattn import convert
+from tests.support.checkpoints import (
+    HEADS,
+    LLAMA,
+    WIDTH,
+    X,
+    assert_computes,
+    attend,
+    linear,
+    llama_weights,
+    normal,
+    random_weights,
+    write,
+)
+
+
+@pytest.fixture
+def gated(tmp_path):
+    config = LLAMA | {"model_type": "qwen3_next", "full_attention_interval": 2}
+    config |= {"partial_rotary_factor": 0.4, "attention_dropout": 0.5, "rms_norm_eps": 0.5}
+    tensors = llama_weights(q_proj__weight=(80, WIDTH), q_norm__weight=10, k_norm__weight=10)
+    return convert.from_pretrained(write(tmp_path, config, tensors), 1)
+
+
+def test_to_nnx_has_the_same_settings_and_parameters(gated):
+    layer = gated.to_nnx()
+    params = nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+    jax.tree.map(np.testing.assert_array_equal, params, gated.variables["params"])
+    expected = np.asarray(gated(X))
+    np.testing.assert_allclose(layer(X, mask=gated.mask), expected, atol=1e-6)
+    layer.train()
+    assert np.abs(layer(X, mask=gated.mask) - expected).max() > 0.1
+
+
+def test_to_nnx_with_a_narrower_context():
+    shapes = {"q_proj_weight": (24, 24), "k_proj_weight": (24, 9), "v_proj_weight": (24, 9)}
+    converted = convert.from_torch(random_weights(**shapes, out_proj__weight=(24, 24)), HEADS)
+    context = normal(5, 9)
+    np.testing.assert_allclose(converted.to_nnx()(X, context), converted(X, context), atol=1e-6)
+
+
+def test_cross_attention_needs_its_context(tmp_path):
+    config = {"model_type": "t5", "d_model": WIDTH, "num_heads": HEADS, "d_kv": 5, "num_layers": 2}
+    shapes = {f"{name}.weight": (20, 24) for name in "qkv"} | {"o.weight": (24, 20)}
+    tensors = random_weights("decoder.block.1.layer.1.EncDecAttention.", **shapes)
+    cross = convert.from_pretrained(write(tmp_path, config, tensors), 1, part="cross")
+    context = normal(5, WIDTH)
+    qkv = (linear(tensors, f".{n}", x) for n, x in zip("qkv", (X, context, context), strict=True))
+    expected = linear(tensors, ".o", attend(*qkv, scale=1))
+    assert_computes(cross, expected, cross(context, method="project_context"))
+    with pytest.raises(ValueError, match="cross-attention"):
+        cross(X)
