@@ -10,9 +10,10 @@ from jattn._dispatch.attention import attention
 from jattn._dispatch.explain import Explanation, explain
 from jattn._dispatch.merge import merge_attention
 from jattn._layer.inputs import ProjectedContext
-from jattn._layer.steps import trace
+from jattn._layer.matrices import trace
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
+from jattn.cache._decode import decode
 from jattn.functional import (
     attention_scores,
     masked_softmax,
@@ -40,6 +41,7 @@ __all__ = [
     "Trace",
     "attention",
     "attention_scores",
+    "decode",
     "explain",
     "masked_softmax",
     "masks",

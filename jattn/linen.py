@@ -1,19 +1,25 @@
-"""The layer for Flax's linen API. It owns the parameters; `_layer/` does the computing."""
+"""The layer for Flax's linen API. It owns the parameters; `jattn._layer` does the computing."""
 
 from functools import partial
 from typing import Any
 
 import flax.linen as nn
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn._layer import settings, steps
-from jattn._layer.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
+from jattn._core.checks import Shape, check_keywords
+from jattn._layer import inputs, settings
+from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
+from jattn._layer.projection import project
 from jattn._layer.settings import Parameter, Params, Settings
+from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
-from jattn.cache import KVCache, count_new_tokens
+from jattn.cache import KVCache
 from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
+
+Context = ArrayLike | ProjectedContext | None
 
 
 class MultiHeadAttention(Settings, nn.Module):
@@ -30,11 +36,12 @@ class MultiHeadAttention(Settings, nn.Module):
         d_v: the width of a head's values; by default d_k.
         num_kv_heads: the number of key/value heads, a divisor of num_heads and by default equal.
         out_features: the output's width; by default d_model.
-        use_bias: True for all projections, or some of ("query", "key", "value", "out").
+        use_bias: True for all, or some of ("query", "key", "value", "out", "gate").
         scale: multiplies the scores; by default 1 / sqrt(d_k).
         rope: a `jattn.Rope` that turns queries and keys.
         qk_norm: normalize each head's queries and keys before RoPE: True for an RMS norm,
-            "layer" for the layer norm of Flax's `normalize_qk`.
+            "layer" for the layer norm of Flax's `normalize_qk`, and "full" for one RMS norm over
+            all heads.
         dropout_rate: the share of weights dropped, drawn from the "dropout" random stream.
         sow_weights: put the weights in the "intermediates" collection as "attention_weights".
         dtype: the type to compute in; by default that of the inputs and parameters together.
@@ -43,6 +50,7 @@ class MultiHeadAttention(Settings, nn.Module):
         backend: as in `jattn.attention`.
         kernel_init, out_kernel_init, bias_init: initializers; the second defaults to the first.
         sinks: learn one logit per head that joins the softmax's denominator.
+        gate: multiply the heads by sigmoid(x W_G) before the output's projection.
         norm_epsilon: added to the mean square in `qk_norm`.
         deterministic: whether to leave out dropout, if a call does not say.
         logical_axes: name the parameters' axes "embed", "heads", "kv_heads" and "kv".
@@ -53,10 +61,11 @@ class MultiHeadAttention(Settings, nn.Module):
         settings.check(self)
         super().__post_init__()
 
+    @checks_keywords
     def __call__(
         self,
         x: ArrayLike,
-        context: ArrayLike | ProjectedContext | None = None,
+        context: Context = None,
         *,
         mask: Mask | ArrayLike | None = None,
         bias: ArrayLike | None = None,
@@ -65,14 +74,16 @@ class MultiHeadAttention(Settings, nn.Module):
         q_offset: ArrayLike | None = None,
         deterministic: bool | None = None,
         sow_weights: bool | None = None,
+        out_sharding: Any = None,
     ) -> Array:
         """Attend from x, [..., seq, d_model], to `context`, by default x itself.
 
         `mask`, `bias`, `score_mod` and `q_offset` are those of `jattn.attention`. `positions`,
         [..., seq], are x's positions for RoPE alone; a context's count from 0. `deterministic`
-        and `sow_weights` default to the layer's.
+        and `sow_weights` default to the layer's. `out_sharding` splits the output over an explicit
+        mesh; by default its tokens are split as x's are.
         """
-        inputs = self._inputs(
+        given = self._inputs(
             x,
             context,
             mask=mask,
@@ -82,75 +93,143 @@ class MultiHeadAttention(Settings, nn.Module):
             q_offset=q_offset,
             deterministic=deterministic,
             sow_weights=sow_weights,
+            out_sharding=out_sharding,
         )
-        y, weights = steps.apply(self, self._params(*inputs.features), inputs)
+        y, weights = self._layer(*given.tokens.features).call(given)
         self._sow(weights)
         return y
 
     def decode(
-        self, x: ArrayLike, cache: KVCache, lengths: ArrayLike | None = None, **options: Any
+        self,
+        x: ArrayLike,
+        cache: KVCache,
+        lengths: ArrayLike | None = None,
+        *,
+        causal: bool = True,
+        layer: ArrayLike | None = None,
+        **options: Any,
     ) -> tuple[Array, KVCache]:
-        """Causal attention for the next tokens: a prompt, a chunk or a single one.
+        """Attention for the next tokens: a prompt, a chunk or a single one.
 
-        The first `lengths[b]` tokens of `x[b]` are real; the others are not stored and give zeros.
-        The keywords are a plain call's, less `bias` and `q_offset`. A `mask` applies on top, with
-        the cache's slots as its keys. Dropout is off unless `deterministic` is False, here or on
-        the layer. Returns the output and the cache with the tokens added.
+        `lengths`, `causal` and `layer` are those of `jattn.decode`. The other keywords are a plain
+        call's, less `bias` and `q_offset`. Dropout is off unless `deterministic` is False, here or
+        on the layer. Returns the output and the cache with the tokens added.
         """
-        inputs = self._inputs(x, None, **for_decoding(self, options))
-        counts = count_new_tokens(cache, inputs.x.shape, lengths)
-        y, cache, weights = steps.decode(
-            self, self._params(*inputs.features), inputs, cache, counts
-        )
+        given = self._inputs(x, None, **inputs.for_decoding(self.deterministic, options))
+        parts = self._layer(*given.tokens.features)
+        y, cache, weights = parts.decode(given, cache, lengths, causal, layer)
         self._sow(weights)
         return y, cache
 
-    def trace(
-        self, x: ArrayLike, context: ArrayLike | ProjectedContext | None = None, **options: Any
-    ) -> Trace:
+    def trace(self, x: ArrayLike, context: Context = None, **options: Any) -> Trace:
         """Like a plain call, but through the step functions, and returning every step."""
-        inputs = self._inputs(x, context, **options)
-        return steps.trace_layer(self, self._params(*inputs.features), inputs)
+        check_keywords("MultiHeadAttention.trace", options, inputs.CALL_KEYWORDS)
+        given = self._inputs(x, context, **options)
+        return self._layer(*given.tokens.features).trace(given)
 
+    @checks_keywords
+    def init_cache(
+        self,
+        *,
+        batch: int | Shape,
+        capacity: int,
+        dtype: DTypeLike | None = None,
+        window: int | None = None,
+        keep: int = 0,
+    ) -> KVCache:
+        """`KVCache.create` with this layer's sizes, and by default its or its parameters' dtype."""
+        sizes = {"batch": batch, "capacity": capacity, "window": window, "keep": keep}
+        return self._layer(*self._features("init_cache")).init_cache(dtype, **sizes)
+
+    @checks_keywords
     def project_context(self, context: ArrayLike) -> ProjectedContext:
         """Work out a context's keys and values once, to pass as `context` to many calls."""
-        context = as_sequence("context", context)
-        if not self.has_variable("params", "query"):
-            raise ValueError("project_context needs the parameters: initialize with a plain call.")
-        features = nn.unbox(self.get_variable("params", "query"))["kernel"].shape[0]
-        return steps.project_context(self, self._params(features, context.shape[-1]), context)
+        context = inputs.as_sequence("context", context)
+        features, _ = self._features("project_context")
+        return self._layer(features, context.shape[-1]).project_context(context)
 
+    @checks_keywords
+    def project_heads(
+        self, x: ArrayLike, context: Context = None, *, positions: ArrayLike | None = None
+    ) -> tuple[Array, Array, Array]:
+        """q, k and v for `jattn.attention`: split into heads, normalized and turned."""
+        tokens = Tokens.of(self, x, context, positions)
+        return self._layer(*tokens.features).project_heads(tokens)
+
+    @checks_keywords
+    def project_output(
+        self, heads: ArrayLike, x: ArrayLike | None = None, *, out_sharding: Any = None
+    ) -> Array:
+        """The layer's output from attention's, [..., heads, seq, d_v]. Only the gate reads x."""
+        return self._layer(*self._features("project_output")).project_output(heads, x, out_sharding)
+
+    @nn.nowrap
     def _inputs(self, x: Any, context: Any, **options: Any) -> Inputs:
         if not self.is_mutable_collection("intermediates"):
             options["sow_weights"] = False
-        return layer_call(self, partial(self.make_rng, "dropout"), x, context, **options)
+        return Inputs.of(self, partial(self.make_rng, "dropout"), x, context, **options)
+
+    @nn.nowrap
+    def _features(self, method: str) -> tuple[int, int]:
+        """Those of x and of the context, as the parameters show them."""
+        stored = {} if self.scope is None else _stored(self)
+        if not all("kernel" in stored.get(name, ()) for name in ("query", "key")):
+            raise ValueError(
+                f"{method} needs the parameters: initialize with a plain call, and then use "
+                f"apply(variables, ..., method={method!r})."
+            )
+        return stored["query"]["kernel"].shape[0], stored["key"]["kernel"].shape[0]
 
     @nn.compact
-    def _params(self, features: int, context_features: int) -> Params:
-        wanted = settings.parameters(self, features, context_features)
-        if stored := self.variables.get("params"):
-            settings.check_parameters(nn.unbox(stored), wanted)
-        return _declare(self, wanted, self.param_dtype, self.logical_axes)
+    def _layer(self, features: int, context_features: int) -> Layer:
+        wanted, projections = settings.parameters(self, features, context_features), {}
+        is_new = not (params := _stored(self))
+        for name, item in wanted.items():
+            if name in settings.LINEAR_MAPS:
+                projections[name] = Projection(name == "out", self.precision, name=name)
+            if is_new and isinstance(item, Parameter):
+                _declare(self, name, item, self)
+            elif is_new:
+                (projections.get(name) or _Group(name=name)).declare(item, self)
+        params = _stored(self) if is_new else params
+        settings.check_parameters(params, wanted)
+        return Layer(self, wanted, params, projections)
 
+    @nn.nowrap
     def _sow(self, weights: Array | None) -> None:
         if weights is not None:
             self.sow("intermediates", "attention_weights", weights)
 
 
+MultiHeadAttention.__init__ = checks_keywords(MultiHeadAttention.__init__)  # type: ignore
+
+
 class _Group(nn.Module):
-    """One level of the parameter tree, such as "query"."""
+    """One level of the parameter tree, such as "query_norm"."""
 
     @nn.compact
-    def declare(self, wanted: Params, dtype: DTypeLike, logical_axes: bool) -> Params:
-        return _declare(self, wanted, dtype, logical_axes)
+    def declare(self, wanted: Params, options: Settings) -> None:
+        for name, item in wanted.items():
+            _declare(self, name, item, options)
 
 
-def _declare(module: nn.Module, wanted: Params, dtype: DTypeLike, logical_axes: bool) -> Params:
-    params: dict[str, Any] = {}
-    for name, item in wanted.items():
-        if isinstance(item, Parameter):
-            init = nn.with_logical_partitioning(item.init, item.axes) if logical_axes else item.init
-            params[name] = module.param(name, init, item.shape, dtype)
-        else:
-            params[name] = _Group(name=name).declare(item, dtype, logical_axes)
-    return params
+class Projection(_Group):
+    """The submodules "query", "key", "value", "gate" and "out", called as Flax's own are."""
+
+    from_heads: bool
+    precision: PrecisionLike
+
+    def __call__(self, x: Array, out_sharding: Any = None) -> Array:
+        kernel, bias = (nn.unbox(self.get_variable("params", name)) for name in ("kernel", "bias"))
+        how: Any = {"from_heads": self.from_heads, "precision": self.precision}
+        return project(x, kernel, bias, out_sharding=out_sharding, **how)
+
+
+def _declare(module: nn.Module, name: str, item: Parameter, options: Settings) -> None:
+    init = nn.with_logical_partitioning(item.init, item.axes) if options.logical_axes else item.init
+    module.param(name, init, item.shape, options.param_dtype)
+
+
+def _stored(module: nn.Module) -> Params:
+    held = module.variables.get("params", {})
+    return nn.unbox(settings.read_parameters(held, lambda group, name: group.get(name)))

@@ -1,32 +1,40 @@
-"""The layer for Flax's NNX API. It owns the parameters; `jattn._layer.steps` does the computing."""
+"""The layer for Flax's NNX API. It owns the parameters; `jattn._layer` does the computing."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
-from flax import nnx
+import jax
+from flax import linen, nnx
 from jax import Array
-from jax.typing import ArrayLike
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jattn._core.checks import check_count
-from jattn._layer import settings, steps
-from jattn._layer.inputs import Inputs, ProjectedContext, as_sequence, for_decoding, layer_call
+from jattn._core.checks import Shape, check_count, check_keywords
+from jattn._layer import inputs, settings
+from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
+from jattn._layer.projection import project
 from jattn._layer.settings import Parameter, Params, Settings
+from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
-from jattn.cache import KVCache, count_new_tokens
+from jattn.cache import KVCache
 
 __all__ = ["MultiHeadAttention"]
 
-# The settings that are plain attributes. `sinks` and `gate` name their parameters.
-_FIELDS = [
-    field.name for field in dataclasses.fields(Settings) if field.name not in ("sinks", "gate")
-]
+_SETTINGS = [field.name for field in dataclasses.fields(Settings)]
+_KEYWORDS = (*_SETTINGS, "in_features", "in_kv_features", "rngs", "keep_rngs")
+_CALL_KEYWORDS = (*inputs.CALL_KEYWORDS, "rngs")
+# The settings that are plain attributes. `sinks` and `gate` name their parameters, and initializers
+# would make equal layers differ for `nnx.jit`.
+_ATTRIBUTES = [name for name in _SETTINGS if name not in ("sinks", "gate") and "_init" not in name]
 
 
 class MultiHeadAttention(nnx.Module):
     """`jattn.MultiHeadAttention` for NNX: the same keywords, methods, parameters and results.
 
     `in_features` is d_model, and `in_kv_features` that of a context if it differs. Dropout
-    follows `.train()` and `.eval()`, and draws from `rngs.dropout` or from a call's own `rngs`.
+    follows `.train()` and `.eval()`. It draws from a call's own `rngs`, or else from
+    `rngs.dropout`, which the layer holds on to unless `keep_rngs` is False.
 
     >>> attend = MultiHeadAttention(4, in_features=512, rngs=nnx.Rngs(0))
     >>> attend(jnp.ones((4, 16, 512)), mask=jattn.masks.causal()).shape
@@ -40,52 +48,94 @@ class MultiHeadAttention(nnx.Module):
         *,
         in_kv_features: int | None = None,
         rngs: nnx.Rngs,
+        keep_rngs: bool = True,
         **options: Any,
     ) -> None:
+        check_keywords("MultiHeadAttention", options, _KEYWORDS)
         given = Settings(num_heads, **options)
         settings.check(given)
-        for name in _FIELDS:
+        for name in _ATTRIBUTES:
             value = getattr(given, name)
             setattr(self, name, tuple(value) if isinstance(value, list) else value)
         self.in_features = in_features
         self.in_kv_features = in_features if in_kv_features is None else in_kv_features
         check_count("in_features", self.in_features)
         check_count("in_kv_features", self.in_kv_features)
-        self.rngs = rngs.dropout.fork() if given.dropout_rate else nnx.data(None)
+        self.rngs = rngs.dropout.fork() if given.dropout_rate and keep_rngs else nnx.data(None)
         _declare(self, settings.parameters(given, in_features, self.in_kv_features), given, rngs)
 
     def __call__(self, x: ArrayLike, context: Any = None, **options: Any) -> Array:
         """Attend from x to `context`, by default x itself.
 
-        Takes `mask`, `bias`, `score_mod`, `positions`, `q_offset`, `deterministic` and
-        `sow_weights` as the linen layer does, and `rngs`.
+        Takes `mask`, `bias`, `score_mod`, `positions`, `q_offset`, `deterministic`, `sow_weights`
+        and `out_sharding` as the linen layer does, and `rngs`.
         """
-        inputs = self._inputs(x, context, **options)
-        y, weights = steps.apply(self._settings, self._params(*inputs.features), inputs)
+        check_keywords("MultiHeadAttention.__call__", options, _CALL_KEYWORDS)
+        parts, given = self._prepare(x, context, **options)
+        y, weights = parts.call(given)
         self._sow(weights)
         return y
 
     def decode(
-        self, x: ArrayLike, cache: KVCache, lengths: ArrayLike | None = None, **options: Any
+        self,
+        x: ArrayLike,
+        cache: KVCache,
+        lengths: ArrayLike | None = None,
+        *,
+        causal: bool = True,
+        layer: ArrayLike | None = None,
+        **options: Any,
     ) -> tuple[Array, KVCache]:
-        """Causal attention for the next tokens. See `jattn.MultiHeadAttention.decode`."""
-        inputs = self._inputs(x, None, **for_decoding(self._settings, options))
-        counts = count_new_tokens(cache, inputs.x.shape, lengths)
-        params = self._params(*inputs.features)
-        y, cache, weights = steps.decode(self._settings, params, inputs, cache, counts)
+        """Attention for the next tokens. See `jattn.MultiHeadAttention.decode`."""
+        options = inputs.for_decoding(self.deterministic, options, "rngs")
+        parts, given = self._prepare(x, None, **options)
+        y, cache, weights = parts.decode(given, cache, lengths, causal, layer)
         self._sow(weights)
         return y, cache
 
     def trace(self, x: ArrayLike, context: Any = None, **options: Any) -> Trace:
         """Like a plain call, but through the step functions, and returning every step."""
-        inputs = self._inputs(x, context, **options)
-        return steps.trace_layer(self._settings, self._params(*inputs.features), inputs)
+        check_keywords("MultiHeadAttention.trace", options, _CALL_KEYWORDS)
+        parts, given = self._prepare(x, context, **options)
+        return parts.trace(given)
 
+    @checks_keywords
+    def init_cache(
+        self,
+        *,
+        batch: int | Shape,
+        capacity: int,
+        dtype: DTypeLike | None = None,
+        window: int | None = None,
+        keep: int = 0,
+    ) -> KVCache:
+        """`KVCache.create` with this layer's sizes, and by default its or its parameters' dtype."""
+        sizes = {"batch": batch, "capacity": capacity, "window": window, "keep": keep}
+        return self._layer().init_cache(dtype, **sizes)
+
+    @checks_keywords
     def project_context(self, context: ArrayLike) -> ProjectedContext:
         """Work out a context's keys and values once, to pass as `context` to many calls."""
-        context = as_sequence("context", context)
-        params = self._params(self.in_features, context.shape[-1])
-        return steps.project_context(self._settings, params, context)
+        context = inputs.as_sequence("context", context)
+        self._check_features(self.in_features, context.shape[-1])
+        return self._layer().project_context(context)
+
+    @checks_keywords
+    def project_heads(
+        self, x: ArrayLike, context: Any = None, *, positions: ArrayLike | None = None
+    ) -> tuple[Array, Array, Array]:
+        """q, k and v for `jattn.attention`: split into heads, normalized and turned."""
+        parts = self._layer()
+        tokens = Tokens.of(parts.settings, x, context, positions)
+        self._check_features(*tokens.features)
+        return parts.project_heads(tokens)
+
+    @checks_keywords
+    def project_output(
+        self, heads: ArrayLike, x: ArrayLike | None = None, *, out_sharding: Any = None
+    ) -> Array:
+        """The layer's output from attention's, [..., heads, seq, d_v]. Only the gate reads x."""
+        return self._layer().project_output(heads, x, out_sharding)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Called by `nnx.view`.
@@ -96,29 +146,41 @@ class MultiHeadAttention(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
-    @property
-    def _settings(self) -> Settings:
-        fields = {name: getattr(self, name) for name in _FIELDS}
-        return Settings(**fields, sinks=hasattr(self, "sinks"), gate=hasattr(self, "gate"))
+    def _prepare(
+        self, x: ArrayLike, context: Any, *, rngs: Any = None, **options: Any
+    ) -> tuple[Layer, Inputs]:
+        if not isinstance(rngs, nnx.Rngs | nnx.RngStream | None):
+            raise TypeError(
+                f"rngs must be an nnx.Rngs or one of its streams, got {type(rngs).__name__}."
+            )
+        stream = self.rngs if rngs is None else rngs
+        draw = (lambda: stream.dropout()) if isinstance(stream, nnx.Rngs) else stream
+        parts = self._layer()
+        given = Inputs.of(parts.settings, draw, x, context, **options)
+        self._check_features(*given.tokens.features)
+        return parts, given
 
-    def _inputs(
-        self, x: ArrayLike, context: Any, *, rngs: nnx.Rngs | None = None, **options: Any
-    ) -> Inputs:
-        if not isinstance(rngs, nnx.Rngs | None):
-            raise TypeError(f"rngs must be an nnx.Rngs, got {type(rngs).__name__}.")
-        stream = self.rngs if rngs is None else lambda: rngs.dropout()
-        return layer_call(self._settings, stream, x, context, **options)
-
-    def _params(self, *features: int) -> Params:
+    def _check_features(self, *features: int) -> None:
         built_for = self.in_features, self.in_kv_features
         if features != built_for:
             raise ValueError(
                 f"x and its context have {features} features, but the layer was built for "
                 f"(in_features, in_kv_features) = {built_for}."
             )
-        params = nnx.to_pure_dict(nnx.state(self, nnx.Param))
-        settings.check_parameters(params, settings.parameters(self._settings, *built_for))
-        return params
+
+    def _layer(self) -> Layer:
+        held = vars(self)
+        parts: Any = {name: held.get(name) is not None for name in ("sinks", "gate")}
+        current = Settings(**{name: getattr(self, name) for name in _ATTRIBUTES}, **parts)
+        wanted = settings.parameters(current, self.in_features, self.in_kv_features)
+        projections = {name: held[name] for name in settings.LINEAR_MAPS if name in wanted}
+        replaced = {name for name, each in projections.items() if not isinstance(each, Projection)}
+        params = settings.read_parameters(self, lambda m, n: None if n in replaced else _read(m, n))
+        settings.check_parameters(params, {n: w for n, w in wanted.items() if n not in replaced})
+        for name, each in projections.items():
+            if name not in replaced and each.precision != current.precision:  # it was set later
+                projections[name] = partial(each, precision=current.precision)
+        return Layer(current, wanted, params, projections)
 
     def _sow(self, weights: Array | None) -> None:
         if weights is not None:
@@ -126,7 +188,25 @@ class MultiHeadAttention(nnx.Module):
 
 
 class _Group(nnx.Module):
-    """One level of the parameter tree, such as "query"."""
+    """One level of the parameter tree, such as "query_norm"."""
+
+
+class Projection(nnx.Module):
+    """The submodules `query`, `key`, `value`, `gate` and `out`, called as Flax's own are."""
+
+    def __init__(self, from_heads: bool, precision: PrecisionLike) -> None:
+        self.from_heads, self.precision = from_heads, precision
+
+    def __call__(self, x: Array, out_sharding: Any = None, **changes: PrecisionLike) -> Array:
+        how: Any = {"from_heads": self.from_heads, "precision": self.precision} | changes
+        kernel, bias = _read(self, "kernel"), _read(self, "bias")
+        return project(x, kernel, bias, out_sharding=out_sharding, **how)
+
+
+def _read(module: nnx.Module, name: str) -> Any:
+    """An attribute, or the value of a variable of any type, or None."""
+    item = vars(module).get(name)
+    return item[...] if isinstance(item, nnx.Variable) else item
 
 
 def _declare(module: nnx.Module, wanted: Params, options: Settings, rngs: nnx.Rngs) -> None:
@@ -134,10 +214,19 @@ def _declare(module: nnx.Module, wanted: Params, options: Settings, rngs: nnx.Rn
         child: Any
         if isinstance(item, Parameter):
             value = item.init(rngs.params(), item.shape, options.param_dtype)
-            # Logical names are not a mesh's axes, so there is nothing to shard by yet.
-            names: Any = {"out_sharding": item.axes, "eager_sharding": False}
-            child = nnx.Param(value, **names) if options.logical_axes else nnx.Param(value)
+            child = (
+                _with_logical_axes(value, item.axes) if options.logical_axes else nnx.Param(value)
+            )
         else:
-            child = _Group()
+            is_linear = name in settings.LINEAR_MAPS
+            child = Projection(name == "out", vars(module)["precision"]) if is_linear else _Group()
             _declare(child, item, options, rngs)
         setattr(module, name, child)
+
+
+def _with_logical_axes(value: Array, axes: tuple[str, ...]) -> nnx.Param:
+    """Sharded by the rules in force. NNX would insist on a mesh, and a rule for each axis."""
+    spec = linen.logical_to_mesh_axes(axes)
+    if spec and any(spec) and not jax.sharding.get_abstract_mesh().empty:
+        value = nnx.Param(value, out_sharding=tuple(spec))[...]
+    return nnx.Param(value, out_sharding=axes, eager_sharding=False)

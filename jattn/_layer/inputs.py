@@ -1,17 +1,24 @@
-"""The arguments of one layer call, checked and gathered into a pytree."""
+"""The arguments of one layer call, checked."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, NamedTuple, TypeVar
 
 from flax import struct
 from jax import Array
-from jax.typing import ArrayLike
 
-from jattn._core.checks import as_array, check_floating
+from jattn._core.checks import as_array, check_floating, check_keywords
 from jattn._dispatch.options import Options
 from jattn._layer.settings import Settings
 from jattn.cache import KVCache
-from jattn.masks._kinds import Mask
+from jattn.masks._kinds import And, Mask, Window
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_COMMON = ("mask", "score_mod", "positions", "deterministic", "sow_weights", "out_sharding")
+CALL_KEYWORDS = (*_COMMON, "context", "bias", "q_offset")
+DECODE_KEYWORDS = (*_COMMON, "lengths", "causal", "layer")
 
 
 class ProjectedContext(struct.PyTreeNode):
@@ -22,81 +29,106 @@ class ProjectedContext(struct.PyTreeNode):
     features: int = struct.field(pytree_node=False)
 
 
-class Inputs(struct.PyTreeNode):
+class Tokens(NamedTuple):
+    """What the projections read."""
+
     x: Array
-    context: Array | None
-    projected: ProjectedContext | None
+    context: Array | ProjectedContext | None
     positions: Array | None
-    options: Options
-    with_weights: bool = struct.field(pytree_node=False)
 
-    @property
-    def features(self) -> tuple[int, int]:
-        """Those of x and of the context."""
-        if self.projected is not None:
-            return self.x.shape[-1], self.projected.features
-        return self.x.shape[-1], (self.x if self.context is None else self.context).shape[-1]
-
-
-def layer_call(
-    settings: Settings,
-    dropout_rng: Callable[[], Array] | None,
-    x: ArrayLike,
-    context: Any,
-    /,
-    *,
-    mask: Any = None,
-    bias: Any = None,
-    score_mod: Any = None,
-    positions: ArrayLike | None = None,
-    q_offset: ArrayLike | None = None,
-    deterministic: bool | None = None,
-    sow_weights: bool | None = None,
-) -> Inputs:
-    """Check a call's arguments, and join them with the settings that `attention` takes."""
-    x = as_sequence("x", x)
-    projected = context if isinstance(context, ProjectedContext) else None
-    if projected is not None:
-        context = None
-        _check_batch(x, projected.k.shape[:-3])
-    elif context is not None:
-        context = as_sequence("context", context)
-        _check_batch(x, context.shape[:-2])
-    if positions is not None:
-        if settings.rope is None:
+    @classmethod
+    def of(cls, settings: Settings, x: Any, context: Any, positions: Any) -> "Tokens":
+        x = as_sequence("x", x)
+        if isinstance(context, ProjectedContext):
+            _check_batch(x, context.k.shape[:-3])
+        elif context is not None:
+            context = as_sequence("context", context)
+            _check_batch(x, context.shape[:-2])
+        if positions is not None and settings.rope is None:
             raise ValueError(
                 "positions only turn RoPE, and this layer has none. Give it rope=jattn.Rope(...). "
                 "To move the queries for masks and modifiers, pass q_offset."
             )
-        positions = as_array("positions", positions)
+        return cls(x, context, None if positions is None else as_array("positions", positions))
 
-    options = {"mask": mask, "bias": bias, "score_mod": score_mod, "q_offset": q_offset}
-    options |= {name: getattr(settings, name) for name in ("scale", "precision", "backend")}
-    deterministic = settings.deterministic if deterministic is None else deterministic
-    if settings.dropout_rate and deterministic is None:
-        raise ValueError(
-            f"With dropout_rate={settings.dropout_rate}, say whether to drop: pass "
-            "deterministic=False in training and deterministic=True otherwise."
-        )
-    if settings.dropout_rate and not deterministic:
-        if dropout_rng is None:
-            raise ValueError("Dropout needs random numbers: pass rngs=nnx.Rngs(dropout=seed).")
-        options |= {"dropout_rate": settings.dropout_rate, "rng": dropout_rng()}
-    with_weights = settings.sow_weights if sow_weights is None else sow_weights
-    return Inputs(
-        x, context, projected, positions, Options.of(x.shape[:-1], **options), bool(with_weights)
-    )
+    @property
+    def features(self) -> tuple[int, int]:
+        """Those of x and of the context."""
+        if isinstance(self.context, ProjectedContext):
+            return self.x.shape[-1], self.context.features
+        return self.x.shape[-1], (self.x if self.context is None else self.context).shape[-1]
 
 
-def for_decoding(settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
+class Inputs(NamedTuple):
+    tokens: Tokens
+    options: Options
+    weight_bytes: int | None  # the limit on the weights, if they are wanted
+    out_sharding: Any
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        dropout_rng: Callable[[], Array] | None,
+        x: Any,
+        context: Any,
+        /,
+        *,
+        positions: Any = None,
+        deterministic: bool | None = None,
+        sow_weights: bool | None = None,
+        out_sharding: Any = None,
+        **options: Any,
+    ) -> "Inputs":
+        """Check a call's arguments, and join them with the settings that `attention` takes."""
+        tokens = Tokens.of(settings, x, context, positions)
+        deterministic = settings.deterministic if deterministic is None else deterministic
+        if settings.dropout_rate and deterministic is None:
+            raise ValueError(
+                f"With dropout_rate={settings.dropout_rate}, say whether to drop: pass "
+                "deterministic=False in training and deterministic=True otherwise."
+            )
+        if settings.dropout_rate and not deterministic:
+            if dropout_rng is None:
+                raise ValueError("Dropout needs random numbers: pass rngs=nnx.Rngs(dropout=seed).")
+            options |= {"dropout_rate": settings.dropout_rate, "rng": dropout_rng()}
+        options |= {name: getattr(settings, name) for name in ("scale", "precision", "backend")}
+        sown = settings.sow_weights if sow_weights is None else sow_weights
+        limit = settings.max_weight_bytes if sown else None
+        return cls(tokens, Options.of(tokens.x.shape[:-1], **options), limit, out_sharding)
+
+    @property
+    def padded(self) -> bool:
+        """Might a token go unread? In self-attention within a window, each reads itself."""
+        options = self.options
+        kinds = set() if options.mask is None else set(map(type, options.mask.nodes()))
+        others = self.tokens.context, options.bias, options.q_offset
+        return not kinds <= {Window, And} or any(x is not None for x in others)
+
+
+def for_decoding(deterministic: Any, options: dict[str, Any], *more: str) -> dict[str, Any]:
     """The keywords of `decode`, with dropout off unless the layer or the call says otherwise."""
     if refused := sorted(options.keys() & {"bias", "q_offset"}):
         raise TypeError(
             f"decode takes no {refused[0]}: the cache places the tokens. Use score_mod."
         )
-    if options.get("deterministic") is None and settings.deterministic is None:
+    check_keywords("MultiHeadAttention.decode", options, (*DECODE_KEYWORDS, *more))
+    if options.get("deterministic") is None and deterministic is None:
         return options | {"deterministic": True}
     return options
+
+
+def checks_keywords(fn: Function) -> Function:
+    """Have a mistyped keyword answered with the nearest right one."""
+    known = tuple(inspect.signature(fn).parameters)
+    name = fn.__qualname__.removesuffix(".__init__")
+
+    @wraps(fn)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        check_keywords(name, keywords, known)
+        return fn(*args, **keywords)
+
+    return checked  # type: ignore[return-value]
 
 
 def as_sequence(name: str, value: Any) -> Array:

@@ -157,30 +157,10 @@ def _reshape(value: Any, shape: Shape) -> Any:
     return jax.tree.map(lambda x: x.reshape(shape), value)
 
 
-def from_matrices(
-    heads: int, features: int, context_features: int, w_q: Array, w_k: Array, w_v: Array, w_o: Array
-) -> Params:
-    """The parameter tree for the textbook's four matrices."""
-    try:
-        query = w_q.reshape(features, heads, w_q.shape[1] // heads)
-        key = w_k.reshape(context_features, w_k.shape[1] // query.shape[2], query.shape[2])
-        value = w_v.reshape(context_features, key.shape[1], w_v.shape[1] // key.shape[1])
-        out = w_o.reshape(heads, value.shape[2], w_o.shape[1])
-    except (TypeError, IndexError, ZeroDivisionError) as error:
-        raise ValueError(
-            f"Expected w_q [{features}, {heads}*d_k], w_k [{context_features}, kv_heads*d_k], "
-            f"w_v [{context_features}, kv_heads*d_v] and w_o [{heads}*d_v, any], "
-            f"got {w_q.shape}, {w_k.shape}, {w_v.shape} and {w_o.shape}."
-        ) from error
-    kernels = zip(PROJECTIONS, (query, key, value, out), strict=True)
-    return {name: {"kernel": kernel} for name, kernel in kernels}
-
-
 def check_parameters(given: Params, wanted: Params) -> None:
     """Flax ignores a parameter that is not asked for, such as a checkpoint's biases."""
     have, want = _shapes(given), _shapes(wanted)
-    ours = (*LINEAR_MAPS, *_LAYER_NORMS, *_RMS_NORMS, "sinks")  # a subclass may add others
-    if extra := sorted(name for name in have.keys() - want.keys() if name.split("/")[0] in ours):
+    if extra := sorted(have.keys() - want.keys()):
         raise ValueError(
             f"The parameters hold {', '.join(extra)}, which this layer would ignore. "
             "Set use_bias, qk_norm, gate and sinks as they were when the parameters were made."
@@ -192,6 +172,16 @@ def check_parameters(given: Params, wanted: Params) -> None:
                 f"The parameter {name} {found}, but these settings and inputs need {shape}. "
                 "Give the layer the settings and feature sizes that the parameters were made with."
             )
+
+
+def read_parameters(owner: Any, child: Callable[[Any, str], Any]) -> dict[str, Any]:
+    """The tree of those that a layer can have. A subclass, or LoRA, may keep others beside them."""
+    tree = {"sinks": child(owner, "sinks")}
+    for name in (*LINEAR_MAPS, *_LAYER_NORMS, *_RMS_NORMS):
+        if (group := child(owner, name)) is not None:
+            leaves = {leaf: child(group, leaf) for leaf in ("kernel", "bias", "scale")}
+            tree[name] = {leaf: value for leaf, value in leaves.items() if value is not None}
+    return {name: value for name, value in tree.items() if value is not None}
 
 
 def _shapes(tree: Params, prefix: str = "") -> dict[str, Shape]:

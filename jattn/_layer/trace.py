@@ -28,7 +28,7 @@ class Trace(struct.PyTreeNode):
     masked_scores: Array = _step("after any modifier and bias; -inf where masked")
     weights: Array = _step("the softmax of each row, before any dropout")
     head_outputs: Array = _step("weights V: each head's average of the values")
-    joined_heads: Array = _step("the heads side by side")
+    joined_heads: Array = _step("the heads side by side, after any gate")
     output: Array = _step("joined heads times W_O")
 
     def _rows(self) -> list[tuple[str, str, str]]:

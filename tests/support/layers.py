@@ -62,8 +62,9 @@ def expected(params, x, context=None, *, positions=None, **options):
     def heads(name, x):
         y = np.einsum("bsf,fhd->bshd", x, params[name]["kernel"]) + params[name].get("bias", 0)
         if f"{name}_norm" in params:
-            y = y / np.sqrt((y**2).mean(-1, keepdims=True) + 1e-6) * params[f"{name}_norm"]["scale"]
-        if positions is not None and name != "value":
+            scale = params[f"{name}_norm"]["scale"]
+            y = scale * y / np.sqrt((y**2).mean(tuple(range(-scale.ndim, 0)), keepdims=True) + 1e-6)
+        if positions is not None and name in ("query", "key"):
             half = y.shape[-1] // 2
             angles = positions[..., None, None] * 10_000.0 ** (-np.arange(half) / half)
             turned = (y[..., :half] + 1j * y[..., half:]) * np.exp(1j * angles)
@@ -72,6 +73,8 @@ def expected(params, x, context=None, *, positions=None, **options):
 
     qkv = heads("query", x), heads("key", context), heads("value", context)
     output, _ = oracle.attention(*qkv, sinks=params.get("sinks"), **options)
+    if "gate" in params:
+        output = output / (1 + np.exp(-heads("gate", x)))
     return np.einsum("bhsd,hdf->bsf", output, params["out"]["kernel"]) + params["out"].get(
         "bias", 0
     )

@@ -1,0 +1,62 @@
+"""One projection of the layer. The Flax modules named query, key, value and out call it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jattn._engine.sharding import names_in
+
+
+def project(
+    x: Array,
+    kernel: Any,
+    bias: Array | None,
+    *,
+    from_heads: bool,
+    precision: PrecisionLike,
+    out_sharding: Any = None,
+) -> Array:
+    """[..., features] -> [..., heads, d], or back, in x's type.
+
+    Tools such as Qwix put their own objects in the kernel's place, and look for them in
+    `lax.dot_general`. So the kernel reaches it unreshaped, and outside any `jax.jit` of ours.
+    """
+    count = 2 if from_heads else 1
+    axes = tuple(range(x.ndim - count, x.ndim)), tuple(range(count))
+    y = jax.lax.dot_general(
+        x,
+        kernel if kernel.dtype == x.dtype else kernel.astype(x.dtype),
+        (axes, ((), ())),
+        precision=precision,
+        out_sharding=_sharding(x, kernel, from_heads) if out_sharding is None else out_sharding,
+    )
+    return y if bias is None else _add_bias(y, bias)
+
+
+def _sharding(x: Array, kernel: Any, from_heads: bool) -> NamedSharding | None:
+    """On an explicit mesh, tokens stay split as they are, and heads are split as in the kernel."""
+    of_x, of_kernel = (jax.typeof(each).sharding for each in (x, jax.tree.leaves(kernel)[0]))
+    if not any(of_x.spec) and not any(of_kernel.spec):
+        return None
+    mesh = of_x.mesh if any(of_x.spec) else of_kernel.mesh
+    tokens = tuple(of_x.spec)[: -2 if from_heads else -1]
+    if from_heads:
+        return NamedSharding(mesh, PartitionSpec(*tokens, None))
+    taken = {name for entry in tokens for name in names_in(entry)}
+    heads = tuple(name for name in names_in(of_kernel.spec[1]) if name not in taken)
+    return NamedSharding(mesh, PartitionSpec(*tokens, heads or None, None))
+
+
+@jax.jit
+def _add_bias(y: Array, bias: Array) -> Array:
+    return y + jnp.expand_dims(whole(bias), range(y.ndim - bias.ndim)).astype(y.dtype)
+
+
+def whole(x: Array) -> Array:
+    """A small parameter, on every device of an explicit mesh, so that it suits any operand."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
