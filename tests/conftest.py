@@ -16,6 +16,9 @@ if not os.environ.get("JATTN_OPTIMIZE"):
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, not TF32
+# Users may turn these on, so jattn must not lean on promotion.
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile(
     "seeded",
@@ -43,6 +46,7 @@ def wide_tiles(call, platform):
 # on an accelerator.
 choice.BACKENDS["small-tiles"] = Tiled(small_tiles)
 choice.BACKENDS["wide-tiles"] = Tiled(wide_tiles)
+choice.BACKENDS["one-tile"] = Tiled(lambda call, platform: call.shape)  # as auto runs small calls
 
 
 @pytest.fixture(params=["reference", "small-tiles", "wide-tiles", "native"])
@@ -59,6 +63,13 @@ def native():
     if reason := kernel.missing():
         (pytest.fail if os.environ.get("JATTN_REQUIRE_NATIVE") else pytest.skip)(reason)
     return "native"
+
+
+@pytest.fixture
+def promotion():
+    """JAX's usual rules, for a test that runs code other than ours."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 @pytest.fixture

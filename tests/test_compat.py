@@ -205,7 +205,7 @@ def test_dtype_and_precision_reach_the_computation():
         return compat.flax_attention_fn(Q, K, V, dtype=jnp.bfloat16, precision="F32_F32_F32")
 
     assert jax.eval_shape(run).dtype == jnp.bfloat16
-    assert "F32_F32_F32" in str(jax.make_jaxpr(run)())
+    assert "lhs_precision_type = f32" in jax.jit(run).lower().as_text()
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,8 @@ class UserFunction:
 
 def type_of(x: Any, without: int = 0) -> jax.ShapeDtypeStruct:
     """An array's shape, less some leading axes, and its element type."""
-    return jax.ShapeDtypeStruct(x.shape[without:], x.dtype, weak_type=jax.typeof(x).weak_type)
+    weak = getattr(x, "weak_type", False)
+    return jax.ShapeDtypeStruct(x.shape[without:], x.dtype, weak_type=weak)
 
 
 def _check(name: str, trace: Any, dtype: type) -> None:

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 
 import jattn
+from jattn._dispatch.attention import attend
+from jattn._dispatch.options import Options
 from tests.support import oracle
 from tests.support.problems import Problem
 
 FOR_ALL = {
     "plain": {"q_offset": None, "scale": 0.7},
     "causal, offsets per example": {"mask": "causal", "q_offset": np.array([-4, 6])},
+    "chunked and a traced window": {"mask": ("&", "chunked", "traced_window"), "q_offset": -1},
     "window and lengths": {"mask": ("&", ("window", 3, 2), "lengths")},
     "prefix and padding, one kv head": {"mask": ("&", "prefix", "padding"), "kv_heads": 1},
     "packed, with sinks": {"mask": ("&", "segments", "causal"), "sinks": True, "kv_heads": 6},
@@ -100,3 +103,16 @@ def test_dropout_is_independent_along_every_axis_and_between_keys():
     assert (first == 0).mean() == pytest.approx(0.3, abs=0.005)
     for other in (second, np.roll(first, 1, (2, 3)), *(np.roll(first, 1, i) for i in range(4))):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.01
+
+
+@pytest.mark.parametrize("backend", ["reference", "small-tiles", "wide-tiles", "auto"])
+def test_int8_keys_and_values_with_their_scales(backend):
+    problem = Problem(("&", "causal", "padding"))
+    q, rng = problem.arrays["q"], np.random.default_rng(0)
+    k, v = (rng.integers(-127, 128, problem.arrays[x].shape).astype("i1") for x in "kv")
+    scales = rng.uniform(0.005, 0.02, (2, *k.shape[:-1])).astype("f4")
+    real = k * scales[0, ..., None], v * scales[1, ..., None]
+    k_scale, v_scale = np.where(problem.allowed.any(-2), scales, np.nan)
+    options = Options.of((2, 11), backend=backend, **problem.options({}))
+    output = attend(q, k, v, options.replace(k_scale=k_scale, v_scale=v_scale))
+    oracle.assert_close(output, oracle.attention(q, *real, allowed=problem.allowed)[0])

@@ -14,8 +14,21 @@ from tests.support.problems import Problem
 
 sides = st.none() | st.integers(0, 9)
 windows = st.tuples(st.just("window"), sides, sides)
-simple = windows | st.sampled_from(
-    ["causal", "lengths", "prefix", "padding", "segments", "scattered_segments", "array", "matrix"]
+simple = (
+    windows
+    | st.sampled_from(
+        [
+            "causal",
+            "lengths",
+            "prefix",
+            "padding",
+            "segments",
+            "scattered_segments",
+            "array",
+            "matrix",
+        ]
+    )
+    | st.sampled_from(["traced_window", "chunked"])
 )
 expressions = st.recursive(
     simple | st.just("from_fn"),

@@ -1,10 +1,7 @@
-"""These tests need four CPU devices, so they run in a process of their own: see the Makefile."""
+"""These tests need four CPU devices, so they run in a process of their own."""
 
 import jax
-import pytest
 
-
-@pytest.fixture(autouse=True)
-def four_devices():
-    if jax.device_count() != 4:
-        pytest.skip("set JAX_PLATFORMS=cpu and JAX_NUM_CPU_DEVICES=4")
+# Raises if JAX has started with another number, as after other tests.
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_platforms", "cpu")

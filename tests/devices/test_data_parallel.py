@@ -137,3 +137,34 @@ def test_spare_devices_do_not_make_xla_copy_a_cache(backend, batch, kv_heads):
     step = jax.jit(lambda x, cache: layer(x, cache, method="decode"), donate_argnums=1)
     memory = step.lower(normal(0, batch, 1, 12), cache).compile().memory_analysis()
     assert memory.temp_size_in_bytes < cache.k.nbytes / 8
+
+
+@pytest.mark.parametrize("backend", ["reference", "small-tiles"])
+@pytest.mark.parametrize("kind", ["explicit", "shard_map"])
+def test_users_functions_run_on_each_devices_share(kind, backend):
+    mesh, q, table = mesh_of(kind, data=4), normal(0, 8, 2, 9, 4), jnp.arange(9.0)
+
+    def modify(score, head, query, key, gain):
+        found = jnp.searchsorted(table, 0.5 * key.astype("f4")).astype("f4")
+        return jax.lax.cond(head > 0, lambda: gain * jax.nn.relu(score), lambda: score + found)
+
+    def attend(q, n, gain):
+        mask = masks.from_fn(lambda head, query, key, n: jnp.where(key > 0, key < n, True), n)
+        modifier = jattn.scores.from_fn(modify, gain)
+        return jattn.attention(q, q, q, mask=mask, score_mod=modifier, backend=backend)
+
+    def gradients(attend, q, n):
+        return jax.jit(jax.grad(lambda *args: jnp.sin(attend(*args)).sum(), (0, 2)))(q, n, 1.5)
+
+    wanted, specs = gradients(attend, q, N), (P("data"), P("data"), P())
+    if kind == "shard_map":
+        attend = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=P("data"))
+    with jax.set_mesh(mesh):
+        got = gradients(attend, *put(mesh, P("data"), (q, N)))
+    jax.tree.map(oracle.assert_close, got, wanted)
+
+
+def test_explain_takes_sharded_arguments():
+    q, n = put(mesh_of("explicit", data=4), P("data"), (normal(0, 8, 2, 20, 4), N))
+    plan = jattn.explain(q, q, q, mask=masks.lengths(n), backend="small-tiles")
+    assert plan.skipped == 1 - np.ceil(N / 5).mean() / 4

@@ -134,3 +134,19 @@ def test_sizes_that_do_not_divide_are_refused_with_some_that_do(axes, message):
     q = normal(0, 3, 6, 10, 5)
     with pytest.raises(ValueError, match=message):
         split("auto", axes, {"a": 4})(q, q, q)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("case", ["batch and heads", "sequence"])
+def test_the_log_sum_exp(case, kind):
+    def with_lse(attention):
+        def both(*qkv, **options):
+            output, lse = attention(*qkv, return_lse=True, **options)
+            return output * lse[..., None]
+
+        return both
+
+    problem = Problem("causal", sinks=True, **SHAPE)
+    got = problem.solve(attention=with_lse(split(kind, *CASES[case])))
+    wanted = problem.solve(attention=with_lse(jattn.attention), backend="reference")
+    jax.tree.map(oracle.assert_close, got, wanted)

@@ -137,3 +137,10 @@ assert not {"matplotlib", "torch"} & sys.modules.keys()
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_mistyped_keyword_names_the_nearest():
+    with pytest.raises(TypeError, match=r"explain takes no keyword 'masks'.*'mask'"):
+        jattn.explain(X, X, X, masks=masks.causal())
+    with pytest.raises(TypeError, match=r"parallel\.attention takes no .*'q_offset'"):
+        jattn.parallel.attention(X, X, X, mesh=jax.make_mesh((1,), ("a",)), offset=3)

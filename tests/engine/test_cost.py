@@ -7,7 +7,7 @@ import pytest
 
 import jattn
 from jattn import masks, scores
-from tests.support.problems import normal
+from tests.support.problems import Problem, normal
 
 
 def temporaries(fn, length, heads=8, kv_heads=8):
@@ -130,3 +130,29 @@ def test_new_data_compiles_nothing(compilations):
     compilations.clear()
     call(3)
     assert not compilations
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_vmap_does_not_hide_the_size_from_auto(dtype):
+    def attend(q, rng):
+        return jattn.attention(q, q, q, dropout_rate=0.1, rng=rng)
+
+    with jax.enable_x64(dtype == np.float64):
+        q, keys = (
+            jax.ShapeDtypeStruct((256, 2, 512, 4), dtype),
+            jax.random.split(jax.random.key(0), 256),
+        )
+        step = jax.jit(jax.grad(lambda q, keys: jax.vmap(attend)(q, keys).var()))
+        assert step.lower(q, keys).compile().memory_analysis().temp_size_in_bytes < 2**27
+
+
+@pytest.mark.parametrize(
+    ("heads", "keys", "backend"), [(2, 512, "reference"), (3, 512, "tiled"), (1, 513, "tiled")]
+)
+def test_auto_is_right_on_both_sides_of_building_all_scores(heads, keys, backend):
+    with jax.enable_x64():
+        problem = Problem(
+            "causal", dtype=np.float64, batch=1, heads=heads, kv_heads=1, q_len=512, k_len=keys
+        )
+        assert problem.run(problem.arrays, jattn.explain).backend == backend
+        problem.check(problem.poisoned())

@@ -16,8 +16,10 @@ Q, K, V = normal(0, 4, 7, 6), normal(1, 2, 9, 6), normal(2, 2, 9, 3)
 EXTRAS = normal(3, 7, 9), normal(4, 4), np.float32(2)
 
 
-@pytest.fixture(params=["small-tiles", "auto"])
+@pytest.fixture(params=["small-tiles", "one-tile", "native"])
 def backend(request):
+    if request.param == "native":
+        request.getfixturevalue("native")
     return request.param
 
 
@@ -129,3 +131,24 @@ def test_runs_with_jit_disabled(backend):
     with jax.disable_jit():
         output = attention(backend)(Q, K, V)
     oracle.assert_close(output, attention("reference")(Q, K, V))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: lambda q, keys: jax.vmap(f, (None, 0))(q, keys),
+        lambda f: lambda q, keys: jax.jvp(lambda q: f(q, keys[1]), (q,), (q[::-1],)),
+        lambda f: (
+            lambda q, keys: jax.vmap(jax.grad(lambda q, key: f(q, key).var()), (None, 0))(q, keys)
+        ),
+    ],
+    ids=["vmap", "jvp", "vmap of grad"],
+)
+def test_dropout(backend, transform):
+    def dropped(backend):
+        return lambda q, rng: jattn.attention(q, K, V, dropout_rate=0.4, rng=rng, backend=backend)
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    got, wanted = (jax.jit(transform(dropped(name)))(Q, keys) for name in (backend, "reference"))
+    jax.tree.map(oracle.assert_close, got, wanted)
+    assert not np.allclose(got[0], got[1])

@@ -20,7 +20,9 @@ def stripes(head, query, key, period):
 
 
 def tilt(score, head, query, key, params):
-    return score * params[0] + params[1] * jnp.sin(0.25 * (query - key) + head)
+    return score * params[0] + params[1] * jnp.sin(
+        0.25 * (query - key + 4 * head).astype(score.dtype)
+    )
 
 
 @dataclasses.dataclass
@@ -87,6 +89,12 @@ class Problem:
                 early = False if left is None else query - key > left
                 late = False if right is None else key - query > right
                 return masks.window(left, right), np.logical_not(early | late)
+            case "traced_window":
+                left = rng.integers(0, 9, self.batch)
+                behind = query - key
+                return masks.window(left, 1), (behind <= left[:, None, None, None]) & (behind >= -1)
+            case "chunked":
+                return masks.chunked(6), (key <= query) & (key // 6 == query // 6)
             case "lengths":
                 return masks.lengths(counts), key < n
             case "prefix":

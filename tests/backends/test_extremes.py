@@ -1,0 +1,78 @@
+"""Integers near their ends and extreme options give the right value, or are loud."""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jattn
+from jattn import masks, scores
+from tests.support import oracle
+from tests.support.problems import normal
+
+Q, K, V = normal(0, 2, 3, 4), normal(1, 2, 7, 4), normal(2, 2, 7, 5)
+PLAIN, GRADIENTS = oracle.attention(Q, K, V)
+LAST = 2**31 - 1
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("n", [sys.maxsize, 2**40, 2**70, np.uint32(2**31 + 2), np.int64(2**32)])
+def test_a_huge_number_of_keys_means_all(n, x64):
+    with jax.enable_x64(x64):
+        for mask in (masks.lengths(n), masks.prefix_lm(n), masks.window(n, n)):
+            oracle.assert_close(jattn.attention(Q, K, V, mask=mask, q_offset=0), PLAIN)
+
+
+@pytest.mark.parametrize("n", [np.uint32(2**31 + 2), np.int64(2**32 + 2)])
+def test_so_does_a_traced_one(n):
+    def attend(n):
+        return jattn.attention(Q, K, V, mask=masks.lengths(n) & masks.window(n, n), q_offset=0)
+
+    with jax.enable_x64():
+        oracle.assert_close(jax.jit(attend)(n), PLAIN)
+
+
+@pytest.mark.parametrize("q_offset", [2**30 + 9, LAST - 3, -(2**30)])
+def test_far_queries(backend, q_offset):
+    behind = q_offset + np.arange(3)[:, None] - np.arange(7)
+    left = abs(q_offset) - 3
+    for mask, allowed in (
+        (masks.causal(), behind >= 0),
+        (masks.window(left, 2**30 + 2), (behind <= left) & (behind >= -(2**30) - 2)),
+    ):
+        output = jattn.attention(Q, K, V, mask=mask, q_offset=q_offset, backend=backend)
+        oracle.assert_close(output, oracle.attention(Q, K, V, allowed=allowed)[0])
+
+
+@pytest.mark.parametrize("q_offset", [LAST - 1, -(2**30) - 1, 2**40])
+def test_positions_beyond_int32_are_loud(q_offset):
+    def attend(q_offset):
+        return jattn.attention(Q, K, V, mask=masks.causal(), q_offset=q_offset)
+
+    with pytest.raises(ValueError, match="q_offset must"):
+        attend(q_offset)
+    with jax.enable_x64():
+        assert np.isnan(jax.jit(attend)(q_offset)).all()
+
+
+def test_ids_of_different_types_are_compared_by_value():
+    ids, kv_ids = np.array([-1, 0, 0], "i1"), np.array([255] * 4 + [0] * 3, "u1")
+    output = jattn.attention(Q, K, V, mask=masks.segments(ids, kv_ids))
+    oracle.assert_close(output, oracle.attention(Q, K, V, allowed=ids[:, None] == kv_ids)[0])
+    with pytest.raises(ValueError, match="fit in int32"):
+        masks.segments([2**40, 0])
+
+
+@pytest.mark.parametrize("cap", [1e30, 1e38, 1e300, 10**12, 1e-30, 1e-44])
+def test_extreme_caps(backend, cap):
+    def attend(q, modifier):
+        return jattn.attention(q, K, V, score_mod=modifier, backend=backend)
+
+    output, pullback = jax.vjp(attend, Q, scores.soft_cap(cap))
+    dq, d_cap = pullback(jnp.ones_like(output))
+    wanted, gradients = (PLAIN, GRADIENTS) if cap > 1 else oracle.attention(Q, K, V, scale=0)
+    oracle.assert_close(output, wanted)
+    oracle.assert_close(dq, gradients(np.ones_like(wanted))["q"])
+    assert np.isfinite(d_cap.cap)

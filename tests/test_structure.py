@@ -1,0 +1,76 @@
+"""Imports point down the list of layers, never up or in a circle; only public names show."""
+
+import ast
+import graphlib
+from pathlib import Path
+
+import jattn
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    {"__main__", "_check", "convert", "plot", "compat", "parallel"},
+    {"linen", "nnx"},
+    {"_layer"},
+    {"cache"},
+    {"_dispatch"},
+    {"_backends"},
+    {"_engine"},
+    {"masks", "scores", "rope", "positions", "functional"},
+    {"_core", "_moved"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("jattn", "train")
+    for path in (ROOT / package).rglob("*.py")
+}
+
+
+def imports(path):
+    """The project's modules that a file imports, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names if each.name in FILES)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            for each in node.names:
+                module = f"{node.module}.{each.name}"
+                if node.module in FILES:
+                    yield module if module in FILES else node.module
+
+
+GRAPH = {module: set(imports(path)) for module, path in FILES.items()}
+
+
+def depth(module):
+    """`import jattn` brings in both Flax layers, so only what stands above them may say it."""
+    return 0.5 if module == "jattn" else DEPTH[module.split(".")[1]]
+
+
+def test_no_import_runs_upward():
+    upward = [
+        (module, imported)
+        for module, names in GRAPH.items()
+        for imported in names
+        if module.startswith("jattn.")
+        and (imported.startswith("train") or depth(imported) < depth(module))
+    ]
+    assert not upward
+
+
+def test_no_import_runs_in_a_circle():
+    # The package names its lazy modules for type checkers only.
+    graph = GRAPH | {"jattn": {each for each in GRAPH["jattn"] if depth(each) > 0}}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_train_uses_only_public_modules():
+    used = {each for module in GRAPH if module.startswith("train") for each in GRAPH[module]}
+    assert not [each for each in used if each.startswith("jattn") and "._" in each]
+
+
+def test_only_what_is_public_shows():
+    listed = {path.stem for path in (ROOT / "jattn").iterdir() if path.name[0] not in "_."}
+    modules = {"cache", "compat", "convert", "functional", "linen", "masks", "nnx", "parallel"}
+    assert listed == modules | {"plot", "positions", "py", "rope", "scores"}
+    assert set(dir(jattn)) == {*jattn.__all__, "compat", "convert", "nnx", "plot"}
