@@ -132,7 +132,7 @@ def flax_attention_fn(
     q, k, v = _heads_first(*promote_dtype((query, key, value), dtype=dtype))
     _check_placed(mask, q, k)
     if mask is not None and not isinstance(mask, masks.Mask):
-        mask = _with_rank(q.ndim, as_array("mask", mask) != 0)
+        mask = _with_rank(q.ndim, as_array("mask", mask).astype(bool))
     if is_causal:
         if q.shape[-2] == 1 < k.shape[-2]:
             raise ValueError(

@@ -120,6 +120,7 @@ def variables():
     return jax.jit(linen_twins()[1].init)(KEY, X)
 
 
+@pytest.mark.usefixtures("promotion")
 def test_linen_layer_with_its_float_mask_and_sown_weights(variables):
     mask = nn.combine_masks(nn.make_causal_mask(X[..., 0]), PADDED)
     ours, theirs = linen_twins()

@@ -144,6 +144,7 @@ def test_runs_with_jit_disabled(backend):
     ],
     ids=["vmap", "jvp", "vmap of grad"],
 )
+@pytest.mark.parametrize("backend", ["small-tiles", "auto"])
 def test_dropout(backend, transform):
     def dropped(backend):
         return lambda q, rng: jattn.attention(q, K, V, dropout_rate=0.4, rng=rng, backend=backend)
