@@ -26,12 +26,16 @@ class Loops:
         self._call = jax.tree.map(Squeezed, call)
         self._single = grid == tile
         masked = call.mask is not None or call.bias is not None
-        self._table = None
+        self._order = None
         if not self._single and (masked or tiling.ragged(-2) or tiling.ragged(-1)):
             table = tile_table(call, tile, platform=platform)
             if tiling.ragged(-2):
                 table = table.at[..., -1, :].min(PARTIAL)
-            self._table = table.at[..., -1].min(PARTIAL) if tiling.ragged(-1) else table
+            if tiling.ragged(-1):
+                table = table.at[..., -1].min(PARTIAL)
+            # Sorted outside the loops, where XLA shares it between passes and layers.
+            order, full, needed = visiting_order(table)
+            self._order = jnp.concatenate([full[..., None], needed[..., None], order], -1)
 
     def over_rows(self, visit: Callable[[Index, State], State], state: State) -> State:
         counts = self.tiling.counts[:-1]
@@ -56,11 +60,12 @@ class Loops:
 
         if self._single:
             return masked(jnp.int32(0), state)
-        if self._table is None:
+        if self._order is None:
             return lax.fori_loop(jnp.int32(0), jnp.int32(tiling.counts[-1]), unmasked, state)
-        by_tile = Tiling(self._table.shape, (1,) * len(row) + tiling.counts[-1:])
-        order, full, needed = visiting_order(by_tile.cut(self._table, row).ravel())
+        by_row = Tiling(self._order.shape, (1,) * len(row) + self._order.shape[-1:])
+        plan = by_row.cut(self._order, row).ravel()
+        full, needed, order = plan[0], plan[1], plan[2:]
         if tiling.counts[-1] == 1:  # not worth compiling both loops for
-            return lax.fori_loop(needed * 0, needed, masked, state)
-        state = lax.fori_loop(full * 0, full, lambda i, state: unmasked(order[i], state), state)
+            return lax.fori_loop(jnp.int32(0), needed, masked, state)
+        state = lax.fori_loop(jnp.int32(0), full, lambda i, state: unmasked(order[i], state), state)
         return lax.fori_loop(full, needed, lambda i, state: masked(order[i], state), state)
