@@ -80,7 +80,7 @@ def dot_product_attention(
         backend=_BACKENDS[implementation],
         return_lse=return_residual,
     )
-    result = attend(q, k, v, options)
+    result = attend(q, k, v, options.replace(seq_major=True))
     output = jnp.where(real, result[0] if return_residual else result, 0)
     output = output.swapaxes(-2, -3).reshape(*query.shape[:-1], v.shape[-1])
     if not return_residual:
@@ -161,7 +161,7 @@ def flax_attention_fn(
         else:
             module.sow("intermediates", "attention_weights", weights)
     options = options.replace(one_dropout_pattern=drops and bool(broadcast_dropout))
-    return attend(q, k, v, options).swapaxes(-2, -3)
+    return attend(q, k, v, options.replace(seq_major=True)).swapaxes(-2, -3)
 
 
 def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:

@@ -50,6 +50,7 @@ class Options(struct.PyTreeNode):
     return_lse: bool = struct.field(pytree_node=False, default=False)
     # Not keywords of `attention`:
     key_positions: Array | None = None  # a rolling cache holds its keys out of order
+    seq_major: bool = struct.field(pytree_node=False, default=False)  # see Call
     k_scale: Array | None = None  # [..., kv_heads, k_len], for an int8 cache
     v_scale: Array | None = None
     one_dropout_pattern: bool = struct.field(pytree_node=False, default=False)  # as in Flax
@@ -147,6 +148,7 @@ class Options(struct.PyTreeNode):
             k_scale=None if self.k_scale is None else self.k_scale[..., None, None, :],
             v_scale=None if self.v_scale is None else self.v_scale[..., None, None, :],
             with_lse=self.return_lse,
+            seq_major=self.seq_major,
         )
 
     def placed(self, q_len: int) -> Array | None:

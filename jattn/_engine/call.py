@@ -51,6 +51,8 @@ class Call(struct.PyTreeNode):
     with_lse: bool = struct.field(
         pytree_node=False, default=False, metadata={"public_name": "return_lse"}
     )
+    # A hint that changes no value: q, k, v and the output lie in memory as [..., seq, heads, d].
+    seq_major: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def aligned(self) -> bool:

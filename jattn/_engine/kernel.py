@@ -17,6 +17,7 @@ from jattn.masks._kinds import And
 
 # The fields of a call that are not options. A kernel judges `precision` in its own limits.
 _ALWAYS = ("q", "k", "v", "cells", "mask", "score_mod", "scale", "precision", "aligned_at")
+_HINTS = ("seq_major",)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Takes:
         for field in dataclasses.fields(call):
             value = getattr(call, field.name)
             given = value is not None and value is not False
-            if given and field.name not in (*_ALWAYS, *self.options):
+            if given and field.name not in (*_ALWAYS, *_HINTS, *self.options):
                 return f"it takes no {field.metadata.get('public_name', field.name)}"
         names = sorted(jnp.dtype(each).name for each in self.dtypes)
         for x in (call.q,) if call.k_scale is not None else (call.q, call.k, call.v):
@@ -59,6 +60,13 @@ def _unlisted(what: str, given: Any, kinds: Collection[type]) -> str | None:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """A gradient may be summed only to this shape. Under `vmap`, that is more than its array's."""
+
+    shape: Shape
+
+
+@dataclass(frozen=True)
 class Kernel:
     """Stands in for the loops over tiles, and inherits all their derivatives, vmap and sharding.
 
@@ -69,7 +77,7 @@ class Kernel:
         platform: "cpu", "cuda" or "tpu"; None for an interpreter, which runs anywhere.
         tile: the block of the grid that it skips as one.
         forward: the output in any floating type, with each row's peak and total.
-        backward: takes the call, the same tree with True at the leaves whose gradients are wanted,
+        backward: takes the call, the same tree with `Wanted` or False at each leaf,
             and `peak, total, d_output, d_total`. A score's gradient is
             `weight * (dropout(d_output . v) + d_total)`. Returns the call with gradients at the
             wanted leaves. They may still vary along axes on which their arrays are shared.

@@ -13,7 +13,7 @@ from jax.interpreters import ad
 from jattn._core.checks import Shape
 from jattn._engine.call import Call, Output
 from jattn._engine.device import Device
-from jattn._engine.kernel import Kernel
+from jattn._engine.kernel import Kernel, Wanted
 from jattn._engine.loops import Loops
 from jattn._engine.primitive import Arrays, Result, Sweep
 from jattn._engine.rows import Rows, finish, finite, nonzero, normalize, row_tangents
@@ -47,7 +47,7 @@ class Tiled:
     def rows(self, call: Call) -> Rows:
         arrays, tree = jax.tree.flatten(call)
 
-        def forward(kernel: Kernel, *arrays: Array) -> Arrays:
+        def forward(kernel: Kernel, _: list[Shape], *arrays: Array) -> Arrays:
             return kernel.forward(jax.tree.unflatten(tree, arrays))
 
         output, total = _row_results(call)
@@ -69,10 +69,12 @@ class Tiled:
         """
         arrays, tree = jax.tree.flatten(call)
         count, moving = len(arrays), tuple(tangents)
-        wanted = jax.tree.unflatten(tree, [i in moving for i in range(count)])
-        fields = {path[0].name for path, on in jax.tree.leaves_with_path(wanted) if on}
+        paths = [path for path, _ in jax.tree.leaves_with_path(call)]
+        fields = {paths[i][0].name for i in moving}
 
-        def backward(kernel: Kernel, *xs: Array) -> Arrays:
+        def backward(kernel: Kernel, shapes: list[Shape], *xs: Array) -> Arrays:
+            needs = dict(zip(moving, map(Wanted, shapes), strict=True))
+            wanted = jax.tree.unflatten(tree, [needs.get(i, False) for i in range(count)])
             gradients = kernel.backward(jax.tree.unflatten(tree, xs[:count]), wanted, *xs[count:])
             leaves = tree.flatten_up_to(gradients)
             return [leaves[i] for i in moving]

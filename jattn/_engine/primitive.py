@@ -25,7 +25,9 @@ from jattn._engine.loops import Loops
 
 Arrays = Sequence[Array]
 Passes = Mapping[str | None, Callable[..., Arrays]]
-"""By platform, or None for any: a kernel's pass that computes the same as a sweep's loops."""
+"""By platform, or None for any: a kernel's pass that computes the same as a sweep's loops.
+
+It takes the results' shapes, then the arrays."""
 
 
 class Result(NamedTuple):
@@ -86,7 +88,7 @@ class Sweep:
         """One device's share, by the platform's kernel or else by the loops."""
         grid = grid_shape(arrays, self.rank)
         if kernel := self._kernel_for(platform):
-            values = kernel(*arrays)
+            values = kernel([result.shape(grid) for result in self.results], *arrays)
         elif self.no_fallback:
             raise ValueError(self.no_fallback)
         else:
