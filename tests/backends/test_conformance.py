@@ -22,10 +22,10 @@ FOR_ALL = {
     "bias and cap": {"bias": (0, 1, 1, 1), "modifiers": ("cap",), "mask": "scattered_segments"},
     "bfloat16, bias per key": {"dtype": jnp.bfloat16, "mask": "causal", "bias": (1, 0, 0, 1)},
     "float16, one query": {"dtype": np.float16, "mask": "lengths", "q_len": 1},
-}
-NOT_FOR_NATIVE = {
     "or, not, from_fn": {"mask": ("|", ("~", ("window", None, 4)), ("&", "from_fn", "padding"))},
     "chained modifiers": {"modifiers": ("alibi", "t5", "cap", "tilt"), "mask": "causal"},
+}
+NOT_FOR_NATIVE = {
     "float64": {"dtype": np.float64, "mask": "lengths", "modifiers": ("t5_causal",), "sinks": True},
 }
 
@@ -88,12 +88,8 @@ def kept(problem, **options):
 def test_dropout_is_the_same_on_every_backend(backend):
     problem = Problem("causal", sinks=True, bias=(0, 0, 1, 1), modifiers=("cap",), scale=0.2)
     options = {"dropout_rate": 0.25, "rng": jax.random.key(1)}
-    if backend == "native":
-        with pytest.raises(ValueError, match="no dropout"):
-            problem.run(problem.arrays, backend=backend, **options)
-    else:
-        keep = (kept(problem, backend="reference", **options) > 0) / 0.75
-        problem.check(problem.poisoned(), keep=keep, backend=backend, **options)
+    keep = (kept(problem, backend="reference", **options) > 0) / 0.75
+    problem.check(problem.poisoned(), keep=keep, backend=backend, **options)
 
 
 def test_dropout_is_independent_along_every_axis_and_between_keys():

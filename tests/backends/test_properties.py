@@ -81,8 +81,8 @@ def test_pure_jax_backends_match_the_oracle(drawn, backend):
 @given(
     problems(
         [65, 129, 63, 64, 128, 200, 17, 3, 1, 0],
-        simple | st.tuples(st.just("&"), windows | st.just("padding"), simple),
-        ["cap"],
+        expressions,
+        ["cap", "alibi", "t5", "t5_causal", "tilt"],
         FLOATS,
     )
 )

@@ -1,84 +1,143 @@
 """The C++ kernel for CPUs, standing in for `tiled`'s forward and backward loops."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jattn._backends.native import kernel
+from jattn._backends.native.graph import Unsupported
+from jattn._backends.native.program import Moving, Program, translate
 from jattn._core.checks import Shape
+from jattn._core.grid import grid_shape
+from jattn._core.varying import varying_alike
 from jattn._engine.call import Call
 from jattn._engine.device import Device
 from jattn._engine.kernel import Kernel, Takes
 from jattn._engine.rows import Rows
-from jattn.masks import _kinds as kinds
-from jattn.masks._reading import read
-from jattn.scores._kinds import SoftCap
+from jattn._engine.table import tile_table
+from jattn.masks import _kinds as masks
+from jattn.scores import _kinds as scores
 
-_NEVER = np.iinfo(np.int32).min  # the position that the kernel takes for padding
-_INTERVALS = kinds.Window, kinds.TracedWindow, kinds.Chunked, kinds.Lengths, kinds.Or
 _TAKES = Takes(
     dtypes=(jnp.float32, jnp.bfloat16, jnp.float16),
-    masks=(*_INTERVALS, kinds.Dense, kinds.Padding, kinds.Segments),
-    modifiers=(SoftCap,),
-    options=("bias",),
+    masks=(
+        *(masks.Window, masks.TracedWindow, masks.Chunked, masks.Lengths),
+        *(masks.Dense, masks.Padding, masks.Segments, masks.FromFn, masks.Not, masks.Or),
+    ),
+    modifiers=(scores.SoftCap, scores.Alibi, scores.RelativeBias, scores.FromFn),
+    options=("bias", "dropout", "k_scale", "v_scale"),
 )
+_GRADIENTS = ("q", "k", "v", "bias", "score_mod")
 
 
 def record() -> Kernel:
-    return Kernel("native", "cpu", _TAKES, _tile, _forward, _backward, limits=_limits)
+    return Kernel("native", "cpu", _TAKES, kernel.tile, forward, backward, _GRADIENTS, _limits)
 
 
 def _limits(call: Call, device: Device) -> str | None:
-    reading = read(call.mask)
-    if call.score_mod is not None and len(call.score_mod.parts()) > 1:
-        return "the only score modifier it has is one soft_cap"
     if isinstance(call.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return "it multiplies in float32, and precision names another algorithm"
-    if reading.rest is not None:
-        return "it takes one segments mask at most, and no | but that of prefix_lm"
-    if any(x.dtype.itemsize > 4 for x in jax.tree.leaves(reading.segments)):
-        return "it takes segment ids of 32 bits"
-    return kernel.missing()
+    if call.v.shape[-1] == 0:
+        return "it takes no values of width 0"
+    if reason := kernel.missing():
+        return reason
+    try:
+        translate(call)
+        translate(call, _moving(jax.tree.map(lambda x: _is_float(x) and _floats(x.shape), call)))
+    except Unsupported as error:
+        return f"for each score, the mask or score_mod needs {error}, which it lacks"
+    return None
 
 
-def _tile(call: Call) -> Shape:
-    *leading, q_len, k_len = call.shape
-    return (*[1] * len(leading), min(q_len, kernel.TILE[0]), min(k_len, kernel.TILE[1]))
+def forward(call: Call) -> Rows:
+    found = _launch(call, translate(call), {}, _row_results(call))
+    return Rows(found["out"], found["peak"], found["total"])
 
 
-def _inputs(call: Call) -> kernel.Inputs:
-    inputs = kernel.Inputs(call.q[..., 0, :], call.k[..., 0, :, :], call.v[..., 0, :, :])
-    reading = read(call.mask)
-    span, valid, position = reading.span(call.cells), reading.valid_keys(), call.cells.key
-    if valid is not None:
-        position = jnp.where(valid, position, _NEVER)
-        span = span or kinds.Window(kinds.UNBOUNDED, kinds.UNBOUNDED).span(call.cells)
-    if span is not None:
-        inputs = inputs._replace(
-            first=span[0][..., 0], last=span[1][..., 0], key_position=position[..., 0, :]
-        )
-    if reading.segments is not None:
-        inputs = inputs._replace(
-            q_segment=reading.segments.q_ids[..., 0].astype(jnp.int32),
-            k_segment=reading.segments.k_ids[..., 0, :].astype(jnp.int32),
-        )
-    if call.bias is not None:
-        inputs = inputs._replace(bias=call.bias.astype(jnp.float32))
-    for modifier in () if call.score_mod is None else call.score_mod.parts():
-        assert isinstance(modifier, SoftCap)
-        inputs = inputs._replace(cap=modifier.cap[..., 0, 0].astype(jnp.float32))
-    return inputs._replace(allowed=reading.array())
-
-
-def _forward(call: Call) -> Rows:
-    output, peak, total = kernel.forward(_inputs(call), call.scale)
-    return Rows(output[..., None, :], peak[..., None], total[..., None])
-
-
-def _backward(
-    call: Call, wanted: Call, peak: Array, total: Array, d_output: Array, d_total: Array
+def backward(
+    call: Call, wanted: Any, peak: Array, total: Array, d_output: Array, d_total: Array
 ) -> Call:
-    rows = peak[..., 0], total[..., 0], d_output[..., 0, :], d_total[..., 0]
-    dq, dk, dv = kernel.backward(_inputs(call), *rows, call.scale)
-    return call.replace(q=dq[..., None, :], k=dk[..., None, :, :], v=dv[..., None, :, :])
+    leaves, tree = jax.tree.flatten(call)
+    rows = {"peak": peak, "total": total, "out": d_output, "d_total": d_total}
+    grid = grid_shape((call, rows), call.cells.rank)
+    moving = _moving(wanted)
+    program = translate(call, moving)
+
+    def arrays(*tangents: Array) -> list[Array]:
+        return [each.evaluate([*leaves, *tangents]) for each in program.gradients]
+
+    # XLA computes the program's arrays from the leaves, so it also takes their gradients back.
+    zeros = [jnp.zeros(shape, leaves[i].dtype) for i, shape in moving]
+    likes, pull_back = jax.vjp(arrays, *varying_alike(zeros, leaves))
+    numbered = dict(enumerate(likes, len(program.arrays)))
+    # One number for a whole row of scores gets a gradient per row, which keeps the sums short.
+    results = _gradient_results(call, grid, wanted) | {
+        number: _floats((*grid[:-1], 1) if x.shape[len(grid) - 1 :] == (1,) else x.shape)
+        for number, x in numbered.items()
+    }
+    found = _launch(call, program, rows, results)
+    sums = [_sum_to(found[number], x.shape) for number, x in numbered.items()]
+    gradients = pull_back(varying_alike(sums, leaves))
+    for (i, _), gradient in zip(moving, gradients, strict=True):
+        leaves[i] = gradient
+    return jax.tree.unflatten(tree, leaves).replace(q=found["dq"], k=found["dk"], v=found["dv"])
+
+
+def visits(call: Call, rows: Rows | None = None) -> Array:
+    """How many tiles the kernel enters, and how many of those it computes, by its own count.
+
+    That is in the forward pass or, given its `rows`, in the backward pass.
+    """
+    counts = {"visits": jax.ShapeDtypeStruct((*[1] * call.cells.rank, 2), jnp.int32)}
+    if rows is None:
+        return _launch(call, translate(call), {}, _row_results(call) | counts)["visits"].ravel()
+    given = {"peak": rows.peak, "total": rows.total, "out": rows.output, "d_total": rows.total}
+    results = _gradient_results(call, call.shape, call) | counts
+    return _launch(call, translate(call, ()), given, results)["visits"].ravel()
+
+
+def _launch(call: Call, program: Program, given: Any, results: Any) -> dict[str | int, Array]:
+    leaves = jax.tree.leaves(call)
+    given = {"q": call.q, "k": call.k, "v": call.v, **given}
+    given |= enumerate(each.evaluate(leaves) for each in program.arrays)
+    if call.readable() is not None:
+        # The kernel settles doubtful tiles itself, as it evaluates the partial ones anyway.
+        given["table"] = tile_table(call, kernel.tile(call), evaluate=False)
+    return kernel.launch(call, program, given, results)
+
+
+def _moving(wanted: Any) -> Moving:
+    """The wanted leaves that the program differentiates."""
+    others = jax.tree.map(lambda _: False, wanted)
+    leaves = jax.tree.leaves(others.replace(bias=wanted.bias, score_mod=wanted.score_mod))
+    return tuple((i, each.shape) for i, each in enumerate(leaves) if each is not False)
+
+
+def _row_results(call: Call) -> dict[Any, Any]:
+    rows = (*call.shape[:-1], 1)
+    return {"peak": _floats(rows), "total": _floats(rows), "out": _floats(rows + call.v.shape[-1:])}
+
+
+def _gradient_results(call: Call, grid: Shape, wanted: Any) -> dict[Any, Any]:
+    """The kernel sums dk and dv over the examples that share both."""
+    shapes = (call.k, call.v, *(x for x in (wanted.k, wanted.v) if x is not False))
+    keys = jnp.broadcast_shapes(*(x.shape[:-1] for x in shapes))
+    return {
+        "dq": _floats((*grid[:-1], 1, call.q.shape[-1])),
+        "dk": _floats(keys + call.k.shape[-1:]),
+        "dv": _floats(keys + call.v.shape[-1:]),
+    }
+
+
+def _is_float(x: Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def _floats(shape: Shape) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _sum_to(x: Array, shape: Shape) -> Array:
+    return x.sum([axis for axis, size in enumerate(shape) if size != x.shape[axis]], keepdims=True)

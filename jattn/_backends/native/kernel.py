@@ -1,8 +1,4 @@
-"""The C++ kernel as plain functions on arrays, with no rules for derivatives or `vmap`.
-
-Every array starts with the axes L = (*batch, kv_heads, group), any of which may have size 1 and
-is then broadcast without a copy. Results are float32.
-"""
+"""Loads the C++ kernel, and calls it on arrays that lie on the grid."""
 
 import ctypes
 import functools
@@ -10,15 +6,20 @@ import itertools
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import jaxlib
 import numpy as np
+from jax import Array
 
-TILE = (64, 64)
-"""How many queries and keys are skipped together."""
+from jattn._backends.native.layout import Layout
+from jattn._backends.native.program import Program
+from jattn._core.checks import Shape
+from jattn._core.grid import grid_shape
+from jattn._engine.call import Call
+
+_SIDE = 64  # of a tile, as in src/plan.h
 
 _LIBRARY = Path(__file__).with_name("libjattn.so")
 _TARGET = "jattn_attend"
@@ -27,47 +28,21 @@ _REINSTALL = (
     "a build fails) where g++ or clang++ is installed"
 )
 
-
-class Inputs(NamedTuple):
-    """Query i reads key j if every condition that is given holds.
-
-    The score is `scale * q.k`, then `cap * tanh(score / cap)`, then `+ bias`.
-    """
-
-    q: jax.Array  # [L, T, d]; q, k and v are each float32, bfloat16 or float16
-    k: jax.Array  # [L, S, d], with a group of 1
-    v: jax.Array  # [L, S, dv], with a group of 1
-    first: jax.Array | None = None  # [L, T]: first[i] <= key_position[j] <= last[i]
-    last: jax.Array | None = None
-    key_position: jax.Array | None = None  # [L, S], in any order
-    q_segment: jax.Array | None = None  # [L, T]: q_segment[i] == k_segment[j]
-    k_segment: jax.Array | None = None  # [L, S]
-    allowed: jax.Array | None = None  # [L, T or 1, S or 1]
-    bias: jax.Array | None = None  # [L, T or 1, S or 1]: bias[i, j] != -inf
-    cap: jax.Array | None = None  # [L]
-
-
 _FLOATS = ("float32", "bfloat16", "float16")
-# Each operand's axes after L ("?": or 1) and its types, in the order of `Name` in src/call.h.
+# In the order of `Name` in src/call.h: the axes after [*batch, kv_heads], and the types.
 _OPERANDS = {
-    "q": ("T d", _FLOATS),
-    "k": ("S d", _FLOATS),
-    "v": ("S dv", _FLOATS),
-    "first": ("T", ("int32",)),
-    "last": ("T", ("int32",)),
-    "key_position": ("S", ("int32",)),
-    "q_segment": ("T", ("int32",)),
-    "k_segment": ("S", ("int32",)),
-    "allowed": ("T? S?", ("bool",)),
-    "bias": ("T? S?", ("float32",)),
-    "cap": ("", ("float32",)),
-    "peak": ("T", ("float32",)),
-    "total": ("T", ("float32",)),
-    "out": ("T dv", _FLOATS),
-    "d_total": ("T", ("float32",)),
-    "dq": ("T d", ("float32",)),
-    "dk": ("S d", ("float32",)),
-    "dv": ("S dv", ("float32",)),
+    "q": ("group? T 1 d", _FLOATS),
+    "k": ("1 1 S d", (*_FLOATS, "int8")),
+    "v": ("1 1 S dv", (*_FLOATS, "int8")),
+    "table": ("across? down along", ("int8",)),
+    "peak": ("group? T 1", ("float32",)),
+    "total": ("group? T 1", ("float32",)),
+    "out": ("group? T 1 dv", _FLOATS),
+    "d_total": ("group? T 1", ("float32",)),
+    "dq": ("group T 1 d", ("float32",)),
+    "dk": ("1 1 S d", ("float32",)),
+    "dv": ("1 1 S dv", ("float32",)),
+    "visits": ("1 1 1 2", ("int32",)),
 }
 
 
@@ -86,80 +61,80 @@ def instruction_sets() -> list[str]:
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
-def forward(inputs: Inputs, scale: float) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The output, each row's largest score `peak`, and `total = sum(exp(score - peak))`.
+def tile(call: Call) -> Shape:
+    """With few queries, the heads of a group share a tile, so each key is read once for all."""
+    *leading, group, q_len, k_len = call.shape
+    members = max(1, min(group, _SIDE // max(q_len, 1)))
+    return (*[1] * len(leading), members, min(q_len, _SIDE), min(k_len, _SIDE))
 
-    All three are 0 for a row that reads no key.
+
+def launch(
+    call: Call, program: Program, given: dict[str | int, Any], results: dict[str | int, Any]
+) -> dict[str | int, Array]:
+    """Runs the backward pass if "dq" is among the results, which are given by shape and type.
+
+    The keys are those of `_OPERANDS`, or number the program's arrays and then its gradients.
     """
-    peak, total, out = _call(inputs._asdict(), ("peak", "total", "out"), scale)
-    return out, peak, total
-
-
-def backward(
-    inputs: Inputs,
-    peak: jax.Array,
-    total: jax.Array,
-    d_out: jax.Array,
-    d_total: jax.Array,
-    scale: float,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The gradients of q, k and v, the last two summed over the group.
-
-    A score's gradient is `weight * (d_out.v + d_total)`, so `d_total` is `-sum(d_out * out)` for
-    plain attention. `peak` and `total` may stem from more keys than these.
-    """
-    rows = {"peak": peak, "total": total, "out": d_out, "d_total": d_total}
-    dq, dk, dv = _call(inputs._asdict() | rows, ("dq", "dk", "dv"), scale)
-    return dq, dk, dv
-
-
-def _call(given: dict[str, jax.Array], results: tuple[str, ...], scale: float) -> list[jax.Array]:
     if reason := missing():
         raise RuntimeError(reason)
-    given = {name: x for name, x in given.items() if x is not None}
-    leading, sizes = _check(given)
-
-    def result(name: str) -> jax.ShapeDtypeStruct:
-        heads = (*leading[:-1], 1) if name in ("dk", "dv") else leading
-        return jax.ShapeDtypeStruct(
-            (*heads, *(sizes[axis] for axis in _OPERANDS[name][0].split())), jnp.float32
-        )
-
-    present = sum(1 << n for n, name in enumerate(_OPERANDS) if name in given or name in results)
-    return list(
-        jax.ffi.ffi_call(_TARGET, [result(name) for name in results])(
-            *given.values(),
-            present=np.int64(present),
-            scale=np.float32(scale),
-            instruction_set=_forced_instruction_set(),
-        )
+    rank = call.cells.rank
+    grid = grid_shape([call, results.get("dq")], rank)  # under `vmap`, a cotangent may have more
+    _check(call, grid, program, given | results)
+    layouts = {
+        name: Layout(x.shape, rank, call.seq_major and isinstance(name, str) and name != "table")
+        for name, x in (given | results).items()
+    }
+    places = [
+        (_number(name), *(each * x.dtype.itemsize for each in layouts[name].strides))
+        for name, x in (given | results).items()
+    ]
+    operations = _operations()
+    code = [(operations.index(name), *rest) for name, *rest in program.code]
+    widths = call.k.shape[-1], call.v.shape[-1]
+    sizes = (*grid, *widths, tile(call)[-3], len(program.arrays), program.registers)
+    types = [jax.ShapeDtypeStruct(layouts[name].squeezed, x.dtype) for name, x in results.items()]
+    found = jax.ffi.ffi_call(_TARGET, types)(
+        *(layouts[name].store(x) for name, x in given.items()),
+        sizes=np.array(sizes, np.int64),
+        places=np.array(places, np.int64).ravel(),
+        program=np.array([*itertools.chain(*program.stages, *code)], np.int32),
+        scale=np.float32(call.scale),
+        instruction_set=_forced_instruction_set(),
     )
+    return {name: layouts[name].restore(x) for name, x in zip(results, found, strict=True)}
 
 
-def _check(given: dict[str, jax.Array]) -> tuple[tuple[int, ...], dict[str, int]]:
-    """L and the other sizes. The kernel trusts them, so a mistake here would read stray memory."""
-    q, k, v = given["q"], given["k"], given["v"]
-    rank = q.ndim - 2
-    if rank < 2 or k.shape[rank - 1 : -2] != (1,) or v.shape[rank - 1 : -2] != (1,):
-        raise ValueError(
-            "expected q [..., kv_heads, group, T, d], and k and v with a group of 1, "
-            f"got {q.shape}, {k.shape} and {v.shape}"
-        )
-    sizes = {"T": q.shape[-2], "S": k.shape[-2], "d": q.shape[-1], "dv": v.shape[-1]}
-    for together in ({"first", "last", "key_position"}, {"q_segment", "k_segment"}):
-        if together & given.keys() and together - given.keys():
-            raise ValueError(f"expected all of {sorted(together)} or none, got {list(given)}")
-    for name, x in given.items():
-        axes, dtypes = _OPERANDS[name]
-        choices = [(sizes[a[:-1]], 1) if "?" in a else (sizes[a],) for a in axes.split()]
-        if x.ndim != rank + len(choices) or x.shape[rank:] not in itertools.product(*choices):
-            raise ValueError(f"expected {name} [{rank} axes, {axes}] with {sizes}, got {x.shape}")
+def _number(name: str | int) -> int:
+    return list(_OPERANDS).index(name) if isinstance(name, str) else len(_OPERANDS) + name
+
+
+def _check(call: Call, grid: Shape, program: Program, arrays: dict[str | int, Any]) -> None:
+    """The kernel trusts shapes and types, so a mistake here would read stray memory."""
+    *outer, group, q_len, k_len = grid
+    sizes = {"group": group, "T": q_len, "S": k_len, "d": call.q.shape[-1], "dv": call.v.shape[-1]}
+    if 0 in sizes.values():
+        raise ValueError(f"expected sizes of 1 or more, got {sizes}")
+    tiles = (-(-size // side) for size, side in zip(grid[-3:], tile(call)[-3:], strict=True))
+    sizes |= dict(zip(("across", "down", "along"), tiles, strict=True)) | {"1": 1, "2": 2}
+    for name, x in arrays.items():
+        if isinstance(name, str):
+            axes, dtypes = _OPERANDS[name]
+        else:
+            axes, dtypes = "group? T? S?", ("float32", "int32", "uint32", "bool")
+        choices = [(size, 1) for size in outer]
+        choices += [(sizes[a[:-1]], 1) if "?" in a else (sizes[a],) * 2 for a in axes.split()]
+        shape = x.shape if isinstance(name, str) else x.shape[: len(grid)]
+        if len(shape) != len(choices) or not all(map(tuple.__contains__, choices, shape)):
+            raise ValueError(f"expected {name} [{outer}, {axes}] with {sizes}, got {x.shape}")
         if x.dtype.name not in dtypes:
             raise TypeError(f"expected {name} in {' or '.join(dtypes)}, got {x.dtype}")
-    leading = jnp.broadcast_shapes(*(x.shape[:rank] for x in given.values()))
-    if 0 in (leading[-1], *sizes.values()):
-        raise ValueError(f"expected sizes of 1 or more, got a group of {leading[-1]} and {sizes}")
-    return leading, sizes
+    if not arrays.keys() >= set(range(len(program.arrays) + len(program.gradients))):
+        raise ValueError(f"expected all arrays that the program reads or adds to, got {[*arrays]}")
+
+
+def _operations() -> list[str]:
+    library: Any = _load()
+    return list(library.jattn_operations().decode().split())
 
 
 def _forced_instruction_set() -> str:
@@ -182,7 +157,10 @@ def _load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(_LIBRARY))
     except OSError as error:
         return f"the C++ kernel does not load ({error}): {_REINSTALL}"
-    library.jattn_instruction_set.restype = library.jattn_jaxlib_version.restype = ctypes.c_char_p
+    if not hasattr(library, "jattn_operations"):
+        return f"the C++ kernel was built from older sources: {_REINSTALL}"
+    for name in ("instruction_set", "operations", "jaxlib_version"):
+        getattr(library, f"jattn_{name}").restype = ctypes.c_char_p
     built_for = library.jattn_jaxlib_version().decode()
     if _release(built_for) > _release(jaxlib.__version__):
         # Registering it would stop JAX's CPU backend from starting.

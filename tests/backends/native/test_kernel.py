@@ -1,28 +1,72 @@
 """The C++ kernel, on each instruction set of this machine, against float64 NumPy."""
 
 import os
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jattn._backends import native
 from jattn._backends.native import kernel
+from jattn._backends.native.program import translate
+from jattn._core.grid import Cells
+from jattn._engine.call import Call
+from jattn._engine.kernel import Wanted
+from jattn.masks import _kinds as kinds
+from jattn.scores._kinds import SoftCap
 
 PADDING = np.iinfo(np.int32).min
 SCALE = 0.3
 FEATURES = ("causal", "window", "shuffled", "segments", "allowed", "bias", "cap")
 
 
-@pytest.fixture(autouse=True)
-def _needs_kernel():
-    if reason := kernel.missing():
-        (pytest.fail if os.environ.get("JATTN_REQUIRE_NATIVE") == "1" else pytest.skip)(reason)
+class Inputs(NamedTuple):
+    """Every array starts with (*batch, kv_heads, group), any of which may have size 1."""
+
+    q: Any
+    k: Any
+    v: Any
+    first: Any = None  # per query: first <= key_position <= last
+    last: Any = None
+    key_position: Any = None
+    q_segment: Any = None
+    k_segment: Any = None
+    allowed: Any = None
+    bias: Any = None
+    cap: Any = None
 
 
-@pytest.fixture(params=kernel.instruction_sets() or ["none"])
-def isa(request, monkeypatch):
-    monkeypatch.setenv("JATTN_ISA", request.param)
+def as_call(x, scale=SCALE):
+    zero = jnp.zeros((1,) * x.q.ndim, jnp.int32)
+    cells, terms = Cells(zero, zero, zero), []
+    if x.first is not None:
+        position = x.key_position[..., None, :]
+        cells = Cells(zero, x.last[..., None], jnp.maximum(position, 0))
+        window = kinds.TracedWindow((x.last - x.first)[..., :1, None], zero)
+        terms += [window, kinds.Padding(position != PADDING)]
+    if x.q_segment is not None:
+        terms.append(kinds.Segments(x.q_segment[..., None], x.k_segment[..., None, :]))
+    if x.allowed is not None:
+        terms.append(kinds.Dense(x.allowed))
+    cap = None if x.cap is None else SoftCap(x.cap[..., None, None])
+    qkv = x.q[..., None, :], x.k[..., None, :, :], x.v[..., None, :, :]
+    return Call(*qkv, cells, kinds.intersect(*terms), x.bias, cap, None, None, scale, None, None)
+
+
+def forward(x, scale=SCALE):
+    out, peak, total = native.forward(as_call(x, scale))
+    return out[..., 0, :], peak[..., 0], total[..., 0]
+
+
+def backward(x, peak, total, d_out, d_total):
+    call = as_call(x)
+    keys = (*peak.shape[:-2], *call.k.shape[peak.ndim - 2 :])  # not summed over those who share K
+    wanted = jax.tree.map(lambda _: False, call).replace(k=Wanted(keys))
+    rows = peak[..., None], total[..., None], d_out[..., None, :], d_total[..., None]
+    found = native.backward(call, wanted, *rows)
+    return found.q[..., 0, :], found.k[..., 0, :, :], found.v[..., 0, :, :]
 
 
 def readable(x):
@@ -60,8 +104,8 @@ def compiled():
     """Both passes, traced anew so that JATTN_ISA is read."""
 
     def both(x, d_out):
-        out, peak, total = kernel.forward(x, SCALE)
-        gradients = kernel.backward(x, peak, total, d_out, -(d_out * out).sum(-1), SCALE)
+        out, peak, total = forward(x)
+        gradients = backward(x, peak, total, d_out, -(d_out * out).sum(-1))
         return out, peak, total, *gradients
 
     return jax.jit(both)
@@ -104,7 +148,7 @@ def problem(rng, leading, t, s, d, dv, features=(), dtypes=("float32",) * 3, bro
         extra["bias"][..., 64:, :64] = -np.inf
     if "cap" in features:
         extra["cap"] = rng.choice(np.float32([0.5, 3, 50]), lead())
-    return kernel.Inputs(q, k, v, **extra), rng.normal(size=(*leading, t, dv)).astype(np.float32)
+    return Inputs(q, k, v, **extra), rng.normal(size=(*leading, t, dv)).astype(np.float32)
 
 
 def poisoned(x):
@@ -190,7 +234,7 @@ def test_backward_over_a_share_of_the_keys(isa):
     x, d_out = problem(np.random.default_rng(0), (2, 3), 30, 100, 5, 6)
     out, peak, total, _, dk, dv = (np.float32(a) for a in oracle(x, d_out))
     share = x._replace(k=x.k[..., 60:, :], v=x.v[..., 60:, :])
-    got = jax.jit(lambda: kernel.backward(share, peak, total, d_out, -(d_out * out).sum(-1), SCALE))
+    got = jax.jit(lambda: backward(share, peak, total, d_out, -(d_out * out).sum(-1)))
     np.testing.assert_allclose(got()[1], dk[..., 60:, :], atol=1e-5)
     np.testing.assert_allclose(got()[2], dv[..., 60:, :], atol=1e-5)
 
@@ -199,7 +243,7 @@ def test_backward_over_a_share_of_the_keys(isa):
 def test_half_precision_values_convert_exactly(isa, dtype):
     v = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(64, 1, 1, 1024)
     one = np.ones((1, 1, 1, 1), np.float32)
-    out, _, _ = jax.jit(lambda v: kernel.forward(kernel.Inputs(one, one, v), 1.0))(v)
+    out, _, _ = jax.jit(lambda v: forward(Inputs(one, one, v), 1.0))(v)
     with np.errstate(invalid="ignore"):
         expected = v.astype(np.float32)
         expected[abs(expected) < np.finfo(np.float32).tiny] = 0
@@ -208,15 +252,17 @@ def test_half_precision_values_convert_exactly(isa, dtype):
 
 def test_shapes_and_types_are_checked_before_memory_is_read():
     x, _ = problem(np.random.default_rng(0), (2, 3), 4, 5, 6, 7, ["causal"])
+    call = as_call(x)
+    program = translate(call)
     with pytest.raises(ValueError, match="expected v"):
-        kernel.forward(x._replace(v=x.v[..., :4, :]), 1.0)
-    with pytest.raises(ValueError, match="or none"):
-        kernel.forward(x._replace(last=None), 1.0)
+        kernel.launch(call, program, {"v": call.v[..., :4, :]}, {})
     with pytest.raises(TypeError, match="int32"):
-        kernel.forward(x._replace(last=x.last.astype(np.int16)), 1.0)
+        kernel.launch(call, program, {0: call.cells.query.astype(np.int16)}, {})
+    with pytest.raises(ValueError, match="arrays that the program reads"):
+        kernel.launch(call, program, {"q": call.q, "k": call.k, "v": call.v}, {})
 
 
 def test_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("JATTN_ISA", "mmx")
     with pytest.raises(ValueError, match=kernel.instruction_sets()[0]):
-        kernel.forward(problem(np.random.default_rng(0), (1, 1), 1, 2, 3, 4)[0], 1.0)
+        forward(problem(np.random.default_rng(0), (1, 1), 1, 2, 3, 4)[0], 1.0)

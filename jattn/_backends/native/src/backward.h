@@ -1,49 +1,52 @@
-// The backward pass: each tile's weights are computed again, then all three gradients from them.
+// The backward pass: each tile's weights are computed again, then all the gradients from them.
 //
-// With enough heads, a task is one key/value head. With fewer, its queries and its keys are each
-// dealt into `parts` shares, and round r pairs query share p with key share p + r. No two tasks of
-// a round add to the same gradient, so the sums need no copies and always run in the same order.
+// A task takes a run of "owners": heads of dk and dv, each with all the heads that share it. With
+// too few of those, an owner's queries and keys are each dealt into `parts` shares, and round r
+// pairs query share p with key share p + r. No two tasks of a round add to the same part of dq, dk
+// or dv, so the sums need no copies and always run in the same order.
 
 class Backward : Worker {
  public:
   Backward(const Plan& plan, Index block_tiles, Index parts)
-      : Worker(plan, parts),
-        d_scores_(kTileKeys, Scores::lanes(plan)),
+      : Worker(plan, parts, false),
+        own_weights_(program_.has(Gradient) ? kTileKeys : 0, plan.lanes),
+        weights_(program_.has(Gradient) ? Matrix(own_weights_) : scores_),
+        d_scores_(kTileKeys, plan.lanes),
         dk_(kTileKeys, call_.d),
         dv_(kTileKeys, call_.dv) {
     block_.reserve(block_tiles);
     for (Index i = 0; i < block_tiles; ++i) block_.emplace_back(plan);
   }
 
-  void run(Index task, Index round) {
+  // `arrays` is the call, with this task's copies in place of the gradients that tasks share.
+  void run(const Call& arrays, Index owner, Index sharers, Index part, Index round) {
     const Index size = block_.size(), blocks = ceil_div(plan_.query_tiles, size);
-    const Index kv_head = task / parts_, part = task % parts_, key_part = (part + round) % parts_;
     key_tiles_.clear();
-    for (Index j = key_part * size; j < plan_.key_tiles; j += parts_ * size) {
+    for (Index j = (part + round) % parts_ * size; j < plan_.key_tiles; j += parts_ * size) {
       for (Index n = j; n < std::min(j + size, plan_.key_tiles); ++n) key_tiles_.push_back(n);
     }
     written_.assign(plan_.key_tiles, round > 0);
 
-    head_.seek(call_, kv_head, 0);
-    for (Index block = part; block < call_.group / plan_.fold * blocks; block += parts_) {
-      if (block >= blocks) head_.seek(call_, kv_head, block / blocks);
+    head_.seek(arrays, 0, owner);
+    for (Index block = part; block < sharers * blocks; block += parts_) {
+      if (block >= blocks) head_.seek(arrays, block / blocks, owner);
       const Index begin = block % blocks * size, count = std::min(size, plan_.query_tiles - begin);
       for (Index i = 0; i < count; ++i) start(block_[i], begin + i);
       sweep(count);
       for (Index i = 0; i < count; ++i) finish(block_[i], round > 0);
     }
-    read_.fill(false);
     for (Index j : key_tiles_) {
-      if (!written_[j]) write_keys(j);
+      if (!written_[j]) write_keys(j, 0);
     }
+    report_visits();
   }
 
  private:
   struct Tile : QueryTile {
     explicit Tile(const Plan& plan)
-        : q(Scores::lanes(plan), plan.call.d),
-          d_out(Scores::lanes(plan), plan.call.dv),
-          dq(whole_vectors(plan.call.d), Scores::lanes(plan)) {}
+        : q(plan.lanes, plan.call.d),
+          d_out(plan.lanes, plan.call.dv),
+          dq(whole_vectors(plan.call.d), plan.lanes) {}
     QueryRows q, d_out;
     Scratch dq;  // [d, queries]
     float peak[kTileRows], total[kTileRows], d_total[kTileRows];
@@ -55,12 +58,11 @@ class Backward : Worker {
     plan_.rows_of<float>(head_, Peak, tile).gather(tile.peak);
     plan_.rows_of<float>(head_, Total, tile).gather(tile.total);
     plan_.rows_of<float>(head_, DTotal, tile).gather(tile.d_total);
+    std::fill(tile.total + tile.rows, tile.total + tile.lanes, 0.f);
     float inverse[kTileRows];
     for (int i = 0; i < tile.lanes; i += kLanes) {
-      const Vec total = load(tile.total + i);
-      store(inverse + i, 1 / total);
-      store(tile.peak + i, total == 0 ? splat(INFINITY) : load(tile.peak + i));
-      store(tile.d_total + i, total == 0 ? Vec{} : load(tile.d_total + i) * load(inverse + i));
+      store(inverse + i, 1 / load(tile.total + i));
+      store(tile.d_total + i, load(tile.d_total + i) * load(inverse + i));
     }
     const auto empty = [&](int i) { return tile.total[i] == 0; };
     tile.q.read(
@@ -71,63 +73,75 @@ class Backward : Worker {
   }
 
   void sweep(Index count) {
-    const Plan::KeySpans spans = plan_.key_spans(head_);
     for (Index j : key_tiles_) {
-      bool read = false;
+      uint64_t read = 0;
       for (Index i = 0; i < count; ++i) {
-        const Keys keys = plan_.readable(head_, spans, block_[i], j);
-        if (!keys.count()) continue;
-        if (!std::exchange(read, true)) {
+        if (!enter(block_[i], j)) continue;
+        if (!read) {
           read_keys(j, j + 1);
-          clear(dk_, tile_keys(j)), clear(dv_, tile_keys(j));
-          read_.fill(false);
+          clear(dk_, plan_.keys_in(j)), clear(dv_, plan_.keys_in(j));
         }
-        differentiate(block_[i], keys);
+        read |= pieces_.read;
+        const Stored k = k_.without_unread(pieces_);
+        for (const Piece& piece : pieces_) differentiate(block_[i], piece, k.from(piece.key));
       }
-      if (read) write_keys(j);
+      if (read) write_keys(j, read);
     }
   }
 
-  void differentiate(Tile& tile, Keys keys) {
-    if (!scores_.compute(head_, tile, tile.q, k_[keys], keys, ahead_)) return;
-    const Index count = keys.count(), at = keys.begin % kTileKeys, d = call_.d, dv = call_.dv;
-    const bool* unread = scores_.unread();
-    for (Index n = 0; n < count; ++n) read_[at + n] |= !unread || !unread[n];
-    multiply(ahead_, {d_scores_, plain(v_[keys]), tile.d_out.columns, count, tile.lanes, dv});
-    through_softmax(tile, count);
-    multiply(ahead_, {dv_.from(at), plain(scores_), tile.d_out.rows, count, dv, tile.rows, true});
-    multiply(ahead_, {dk_.from(at), plain(d_scores_), tile.q.rows, count, d, tile.rows, true});
-    const Matrix k = k_.without(keys, unread);
-    multiply(ahead_, {tile.dq, transposed(k), d_scores_, d, tile.lanes, count, true});
+  __attribute__((noinline)) void differentiate(Tile& tile, const Piece& piece, Stored k) {
+    const auto [lane, lanes, key, keys] = piece;
+    const Index rows = std::min(lanes, tile.rows - lane), d = call_.d, dv = call_.dv;
+    const Matrix weights = piece.of(weights_), d_scores = piece.of(d_scores_);
+    const Left v = plain(v_.rows().from(key));
+    multiply_scores(tile, tile.q, piece);
+    multiply(ahead_, {d_scores, v, tile.d_out.columns.from(0, lane), keys, lanes, dv});
+    for (int i = lane; i < lane + lanes; i += kLanes) {
+      modify_and_mask(weights_, piece.strip(i));
+      if (program_.has(Factor)) through_softmax<true>(tile, piece.strip(i));
+      else through_softmax<false>(tile, piece.strip(i));
+      if (program_.has(Gradient)) through_modifier(piece.strip(i));
+    }
+    multiply(ahead_, {dv_.from(key), plain(weights), tile.d_out.rows.from(lane), keys, dv, rows, true});
+    multiply(ahead_, {dk_.from(key), plain(d_scores), tile.q.rows.from(lane), keys, d, rows, true});
+    multiply(ahead_, {tile.dq.from(0, lane), transposed(k), d_scores, d, lanes, keys, true});
   }
 
-  // Turns scores into weights, and the weights' gradient into the scores'.
-  void through_softmax(const Tile& tile, Index count) {
-    const Matrix scores = scores_, d_scores = d_scores_, slope = scores_.slope;
-    for (int i = 0; i < tile.lanes; i += kLanes) {
-      const Vec peak = load(tile.peak + i), d_total = load(tile.d_total + i);
-      for (Index j = 0; j < count; ++j) {
-        const Vec score = load(scores[j] + i), weight = exp(score - peak);
-        Vec d_score = weight * (load(d_scores[j] + i) + d_total);
-        if (slope.data) d_score *= load(slope[j] + i);
-        store(scores[j] + i, score == kMasked ? Vec{} : weight);
-        store(d_scores[j] + i, score == kMasked ? Vec{} : d_score);
-      }
+  // Turns scores into weights, and the weights' gradient into the scores'. Both are exactly 0 where
+  // masked, in an empty row and in a spare lane.
+  template <bool kFactor>
+  void through_softmax(const Tile& tile, Place place) {
+    const Strip factors = kFactor ? machine_.run(Factor, place) : Strip{};
+    const Matrix weights = weights_.from(place.key, place.lane),
+                 d_scores = d_scores_.from(place.key, place.lane);
+    const Vec peak = load(tile.peak + place.lane), d_total = load(tile.d_total + place.lane);
+    const Ints reads = load(tile.total + place.lane) != 0;
+    for (int j = 0; j < place.keys; ++j) {
+      const Vec score = load(weights[j]), weight = exp(score - peak);
+      const Vec factor = kFactor ? factors.at(j) : splat(1);
+      const Ints live = reads & (score != kMasked);
+      store(weights[j], (Vec)(live & (Ints)(weight * factor)));
+      store(d_scores[j], (Vec)(live & (Ints)(weight * (factor * load(d_scores[j]) + d_total))));
     }
   }
 
-  Index tile_keys(Index j) const { return std::min<Index>(kTileKeys, call_.k_len - j * kTileKeys); }
+  void through_modifier(Place place) {
+    const Matrix to = d_scores_.from(place.key, place.lane);
+    const Strip d_products = machine_.run(Gradient, place, products(place), strip_of(to));
+    if (d_products.data == to.data) return;
+    for (int j = 0; j < place.keys; ++j) store(to[j], d_products.at(j));
+  }
 
-  void write_keys(Index j) {
-    const Index d = call_.d, dv = call_.dv;
+  void write_keys(Index j, uint64_t read) {
+    const Index d = call_.d, dv = call_.dv, k_step = call_[DK].key / 4, v_step = call_[DV].key / 4;
     const bool add = written_[j];
-    float* to_k = head_.get<float>(DK) + j * kTileKeys * d;
-    float* to_v = head_.get<float>(DV) + j * kTileKeys * dv;
-    for (Index n = 0, count = tile_keys(j); n < count; ++n) {
+    float* to_k = head_.get<float>(DK) + j * kTileKeys * k_step;
+    float* to_v = head_.get<float>(DV) + j * kTileKeys * v_step;
+    for (Index n = 0, count = plan_.keys_in(j); n < count; ++n) {
       // Its weights of 0 may have met a NaN from elsewhere.
-      if (!read_[n]) clear(dk_.from(n), 1), clear(dv_.from(n), 1);
-      write_row(to_k + n * d, dk_[n], d, 1, add);
-      write_row(to_v + n * dv, dv_[n], dv, 1, add);
+      if (!(read >> n & 1)) clear(dk_.from(n), 1), clear(dv_.from(n), 1);
+      write_row(to_k + n * k_step, dk_[n], d, 1, add);
+      write_row(to_v + n * v_step, dv_[n], dv, 1, add);
     }
     written_[j] = true;
   }
@@ -143,8 +157,9 @@ class Backward : Worker {
     }
   }
 
+  Scratch own_weights_;  // the program's Gradient reads the products, so they must stay
+  const Matrix weights_;
   Scratch d_scores_, dk_, dv_;
-  std::array<bool, kTileKeys> read_;  // the keys of dk_ and dv_ that some query has read
   std::vector<Tile> block_;
   std::vector<Index> key_tiles_;  // this task's share
   std::vector<bool> written_;     // whether a key tile's dk and dv hold anything yet
@@ -152,14 +167,28 @@ class Backward : Worker {
 
 inline void backward(const Call& call) {
   const Plan plan(call);
-  const Index members = call.group / plan.fold;
-  const Index parts =
-      plan.parts(call.kv_heads, std::min(members * plan.query_tiles, plan.key_tiles));
-  const Index block_tiles = plan.block_tiles(call.kv_heads * members, 2 * (call.d + call.dv));
+  zero(call[Visits]);
+  Index owners = 1;
+  for (size_t axis = 0; axis < call.outer.size(); ++axis) {
+    if (call.owns(axis)) owners *= call.outer[axis];
+  }
+  const Index sharers = call.kv_heads / owners;
+  const Index runs = SharedGradients::runs(plan, owners);
+  const Index parts = plan.parts(runs, std::min(sharers * plan.query_tiles, plan.key_tiles));
+  const Index block_tiles = plan.block_tiles(2 * (call.d + call.dv));
+  SharedGradients shared(call, runs, parts);
   for (Index round = 0; round < parts; ++round) {
-    Tasks::run(call.pool, plan.threads, call.kv_heads * parts, [&](Tasks& tasks) {
+    Tasks::run(call.pool, plan.threads, runs * parts, [&](Tasks& tasks) {
       Backward worker(plan, block_tiles, parts);
-      for (Index task; tasks.take(task);) worker.run(task, round);
+      Call arrays = call;
+      for (Index task; tasks.take(task);) {
+        const Index run = task / parts, part = task % parts;
+        shared.lend(arrays, run, part);
+        for (Index owner = run * owners / runs; owner < (run + 1) * owners / runs; ++owner) {
+          worker.run(arrays, owner, sharers, part, round);
+        }
+      }
     });
   }
+  shared.add_up();
 }

@@ -1,48 +1,57 @@
-// One call of the kernel: its sizes, where its arrays lie, and the threads it may use.
+// One call of the kernel: its sizes, where its arrays lie, its program, and the threads it may use.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <functional>
 #include <vector>
+
+#include "operations.h"
 
 namespace jattn {
 
 using Index = int64_t;
 
-enum class Type { Float32, BFloat16, Float16 };  // of q, k and v
+// A program's arrays are Bool, or any type of 32 bits, which goes by Float32 as it is only copied.
+enum class Type { Float32, BFloat16, Float16, Int8, Bool };
 
-// In the order of kernel.py's _OPERANDS. The backward pass finds out's gradient under Out.
-enum Name {
-  Q,
-  K,
-  V,
-  First,
-  Last,
-  KeyPosition,
-  QSegment,
-  KSegment,
-  Allowed,
-  Bias,
-  Cap,
-  Peak,
-  Total,
-  Out,
-  DTotal,
-  DQ,
-  DK,
-  DV,
-  kNames
-};
+// In the order of kernel.py's _NAMES. The backward pass finds out's gradient under Out. From kNames on
+// come the arrays that the program reads, and then those that it adds gradients to.
+enum Name { Q, K, V, Table, Peak, Total, Out, DTotal, DQ, DK, DV, Visits, kNames };
 
-// An array [*batch, kv_heads, group, rows, columns], which may lack the last axes.
+// An array on the grid [*batch, kv_heads, group, q_len, k_len], with any features after that.
 // Strides are in bytes, and 0 along an axis that is broadcast.
 struct Operand {
   char* data = nullptr;
   Type type = Type::Float32;
   Index bytes = 0;
-  std::vector<Index> outer;  // of the batch axes and kv_heads
-  Index group = 0, row = 0, column = 0;
+  const Index* outer = nullptr;  // of the batch axes and kv_heads
+  Index group = 0, query = 0, key = 0;
+};
+
+// a, b and c are the numbers of earlier instructions, and `to` is a register. See operations.h.
+struct Instruction {
+  Operation operation;
+  int32_t to, a, b, c;
+};
+
+// What the program computes for a score, in the order of program.py's Stages.
+enum Stage {
+  Mask,      // whether its key may be read
+  Modify,    // what the softmax sees in its place
+  Factor,    // what its weight is multiplied by after the softmax
+  Gradient,  // its gradient, from that of Modify's result; it may use Modify's values
+};
+
+// The instructions [begin, end), of which number `result` gives the stage's value.
+struct Routine {
+  int32_t begin, end, result;
+};
+
+struct Program {
+  const Instruction* code;
+  const Routine* stages;
+  Index length, registers;
+  bool has(Stage stage) const { return stages[stage].begin < stages[stage].end; }
 };
 
 struct Pool {
@@ -51,40 +60,47 @@ struct Pool {
 };
 
 struct Call {
-  std::array<Operand, kNames> operands;
+  std::vector<Operand> operands;
+  Index first_gradient = 0;  // among the operands
   std::vector<Index> outer;  // the sizes of the batch axes and kv_heads
   Index kv_heads = 1;        // their product
   Index group = 1, q_len = 0, k_len = 0, d = 0, dv = 0;
+  Index members = 1;  // how many heads of a group share a tile
   float scale = 1;
+  Program program;
   Pool pool;
 
-  const Operand& operator[](Name name) const { return operands[name]; }
+  const Operand& operator[](Index name) const { return operands[name]; }
   bool has(Name name) const { return operands[name].data != nullptr; }
+
+  // Whether the heads along this outer axis each have their own gradients of K and V.
+  bool owns(size_t axis) const { return has(DK) && operands[DK].outer[axis] != 0; }
 };
 
-// Where each operand's data for one head begins.
+// Where each operand's data for one key/value head begins.
 class Head {
  public:
-  void seek(const Call& call, Index kv_head, Index member) {
-    for (int i = 0; i < kNames; ++i) {
-      start_[i] = call.operands[i].data + member * call.operands[i].group;
-    }
-    for (size_t axis = call.outer.size(); axis-- > 0 && kv_head > 0;) {
-      const Index at = kv_head % call.outer[axis];
-      kv_head /= call.outer[axis];
-      for (int i = 0; i < kNames; ++i) {
-        if (start_[i]) start_[i] += at * call.operands[i].outer[axis];
+  // `owner` counts along the axes that `owns` picks out, and `sharer` along the others.
+  void seek(const Call& call, Index sharer, Index owner = 0) {
+    start_.resize(call.operands.size());
+    for (size_t i = 0; i < start_.size(); ++i) start_[i] = call[i].data;
+    for (size_t axis = call.outer.size(); axis-- > 0;) {
+      Index& rest = call.owns(axis) ? owner : sharer;
+      const Index at = rest % call.outer[axis];
+      rest /= call.outer[axis];
+      for (size_t i = 0; i < start_.size(); ++i) {
+        if (start_[i]) start_[i] += at * call[i].outer[axis];
       }
     }
   }
 
   template <class T = char>
-  T* get(Name name) const {
+  T* get(Index name) const {
     return reinterpret_cast<T*>(start_[name]);
   }
 
  private:
-  std::array<char*, kNames> start_;
+  std::vector<char*> start_;
 };
 
 // The kernel, built once for each instruction set.

@@ -1,4 +1,6 @@
 // What XLA and kernel.py see: one handler for both passes, and the choice of instruction set.
+#include <algorithm>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -42,25 +44,10 @@ const std::vector<Build>& builds() {
 }
 
 Type type_of(ffi::DataType type) {
-  return type == ffi::BF16 ? Type::BFloat16 : type == ffi::F16 ? Type::Float16 : Type::Float32;
-}
-
-Operand operand(const ffi::AnyBuffer& buffer, size_t leading) {
-  const auto sizes = buffer.dimensions();
-  std::vector<Index> strides(leading + 2);
-  Index bytes = ffi::ByteWidth(buffer.element_type());
-  for (size_t axis = sizes.size(); axis-- > 0; bytes *= sizes[axis]) {
-    strides[axis] = sizes[axis] == 1 ? 0 : bytes;
-  }
-  const Index group = strides[leading - 1], row = strides[leading], column = strides[leading + 1];
-  strides.resize(leading - 1);
-  return {static_cast<char*>(buffer.untyped_data()),
-          type_of(buffer.element_type()),
-          bytes,
-          std::move(strides),
-          group,
-          row,
-          column};
+  if (type == ffi::BF16) return Type::BFloat16;
+  if (type == ffi::F16) return Type::Float16;
+  if (type == ffi::S8) return Type::Int8;
+  return type == ffi::PRED ? Type::Bool : Type::Float32;
 }
 
 // A large result is often fresh memory, and faulting it in by small pages can cost as much as
@@ -75,31 +62,44 @@ void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
 #endif
 }
 
-// Bit n of `present` says whether operand n is among the arguments and results, which come in the
-// order of their names. kernel.py has checked their shapes and types.
+// kernel.py has checked the shapes and types, and describes them in two lists of numbers:
+//   sizes:  the grid, then d, dv, members, the program's arrays, and its registers
+//   places: for each argument and result, its name and its strides along the grid
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                  int64_t present, float scale, std::string_view instruction_set) try {
-  std::vector<ffi::AnyBuffer> buffers;
-  for (size_t i = 0; i < arguments.size(); ++i)
-    buffers.push_back(*arguments.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < results.size(); ++i) {
-    prefer_huge_pages(buffers.emplace_back(**results.get<ffi::AnyBuffer>(i)));
-  }
-  const bool backward = present >> DQ & 1;
-  const auto full = buffers[buffers.size() - (backward ? 3 : 1)].dimensions();  // dq or out
-  const size_t leading = full.size() - 2;
-
+                  ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> places,
+                  ffi::Span<const int32_t> program, float scale,
+                  std::string_view instruction_set) try {
   Call call;
-  for (int name = 0, next = 0; name < kNames; ++name) {
-    if (present >> name & 1) call.operands[name] = operand(buffers[next++], leading);
-  }
-  call.outer.assign(full.begin(), full.begin() + leading - 1);
+  const size_t rank = sizes.size() - 5;
+  const int64_t *grid = sizes.begin() + rank - 3, *place = places.begin();
+  call.outer.assign(sizes.begin(), grid);
   for (Index size : call.outer) call.kv_heads *= size;
-  call.group = full[leading - 1];
-  call.q_len = full[leading];
-  call.k_len = buffers[K].dimensions()[leading];
-  call.d = buffers[K].dimensions().back();
-  call.dv = buffers[V].dimensions().back();
+  call.group = grid[0], call.q_len = grid[1], call.k_len = grid[2];
+  call.d = grid[3], call.dv = grid[4], call.members = grid[5];
+  call.first_gradient = kNames + grid[6];
+
+  call.operands.resize(call.first_gradient);
+  for (size_t i = 0; i < arguments.size() + results.size(); ++i, place += 1 + rank) {
+    const bool given = i < arguments.size();
+    const ffi::AnyBuffer buffer = given ? *arguments.get<ffi::AnyBuffer>(i)
+                                        : **results.get<ffi::AnyBuffer>(i - arguments.size());
+    if (!given) prefer_huge_pages(buffer);
+    call.operands.resize(std::max<size_t>(call.operands.size(), place[0] + 1));
+    call.operands[place[0]] = {static_cast<char*>(buffer.untyped_data()),
+                               type_of(buffer.element_type()),
+                               static_cast<Index>(buffer.size_bytes()),
+                               place + 1,
+                               place[rank - 2],
+                               place[rank - 1],
+                               place[rank]};
+  }
+
+  Routine stages[Gradient + 1];
+  std::vector<Instruction> code((4 * program.size() - sizeof stages) / sizeof(Instruction));
+  std::memcpy(stages, program.begin(), sizeof stages);
+  std::copy_n(reinterpret_cast<const char*>(program.begin()) + sizeof stages,
+              code.size() * sizeof(Instruction), reinterpret_cast<char*>(code.data()));
+  call.program = {code.data(), stages, static_cast<Index>(code.size()), grid[7]};
   call.scale = scale;
   call.pool = {std::max<Index>(1, pool.num_threads()),
                [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
@@ -107,7 +107,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
 
   for (const Build& build : builds()) {
     if (!instruction_set.empty() && instruction_set != build.name) continue;
-    (backward ? build.kernel->backward : build.kernel->forward)(call);
+    (call.has(DQ) ? build.kernel->backward : build.kernel->forward)(call);
     return ffi::Error::Success();
   }
   return ffi::Error::InvalidArgument("this processor cannot run " + std::string(instruction_set));
@@ -125,13 +125,22 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jattn_attend, jattn::attend,
                                   .Ctx<ffi::ThreadPool>()
                                   .RemainingArgs()
                                   .RemainingRets()
-                                  .Attr<int64_t>("present")
+                                  .Attr<ffi::Span<const int64_t>>("sizes")
+                                  .Attr<ffi::Span<const int64_t>>("places")
+                                  .Attr<ffi::Span<const int32_t>>("program")
                                   .Attr<float>("scale")
                                   .Attr<std::string_view>("instruction_set"));
 
 // The name of the index-th best instruction set here, or null.
 extern "C" const char* jattn_instruction_set(int index) {
   return size_t(index) < jattn::builds().size() ? jattn::builds()[index].name.data() : nullptr;
+}
+
+// The operations' names in the order of their numbers, each followed by a space.
+#define JATTN_ARITHMETIC_WORD(name, type, result) #name " "
+#define JATTN_ACCESS_WORD(name) #name " "
+extern "C" const char* jattn_operations() {
+  return JATTN_ARITHMETIC(JATTN_ARITHMETIC_WORD) JATTN_ACCESS(JATTN_ACCESS_WORD);
 }
 
 extern "C" const char* jattn_jaxlib_version() { return JATTN_JAXLIB_VERSION; }

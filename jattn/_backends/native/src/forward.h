@@ -5,39 +5,38 @@ class Forward : Worker {
   // Each task is one block of query tiles with one of `parts` interleaved shares of the keys.
   // Part p writes its results p whole arrays after the start of Out, Peak and Total.
   Forward(const Plan& plan, Index block_tiles, Index parts)
-      : Worker(plan, parts), finished_(Scores::lanes(plan), call_.dv) {
+      : Worker(plan, parts, true), finished_(plan.lanes, call_.dv) {
     block_.reserve(block_tiles);
     for (Index i = 0; i < block_tiles; ++i) block_.emplace_back(plan);
   }
 
   void run(Index task) {
     const Index size = block_.size(), blocks = ceil_div(plan_.query_tiles, size);
-    const Index part = task % parts_, head = task / parts_ / blocks;
+    const Index part = task % parts_;
     const Index begin = (blocks - 1 - task / parts_ % blocks) * size;  // if causal, longest first
-    const Index count = std::min(size, plan_.query_tiles - begin),
-                members = call_.group / plan_.fold;
-    head_.seek(call_, head / members, head % members);
-    const Plan::KeySpans spans = plan_.key_spans(head_);
+    const Index count = std::min(size, plan_.query_tiles - begin);
+    head_.seek(call_, task / parts_ / blocks);
 
     for (Index i = 0; i < count; ++i) start(block_[i], begin + i);
     for (Index j = part; j < plan_.key_tiles; j += parts_) {
       bool read = false;
       for (Index i = 0; i < count; ++i) {
-        const Keys keys = plan_.readable(head_, spans, block_[i], j);
-        if (!keys.count()) continue;
+        if (!enter(block_[i], j)) continue;
         if (!std::exchange(read, true)) read_keys(j, j + parts_);
-        attend(block_[i], keys);
+        const Stored v = v_.without_unread(pieces_);
+        for (const Piece& piece : pieces_) attend(block_[i], piece, v.from(piece.key));
       }
     }
     for (Index i = 0; i < count; ++i) finish(block_[i], part);
+    report_visits();
   }
 
  private:
   struct Tile : QueryTile {
     explicit Tile(const Plan& plan)
-        : q(Scores::lanes(plan), plan.call.d),
-          out(plan.narrow ? Scratch(plan.rows, plan.call.dv)
-                          : Scratch(whole_vectors(plan.call.dv), Scores::lanes(plan))) {}
+        : q(plan.lanes, plan.call.d),
+          out(plan.narrow ? Scratch(kLanes / 2, plan.call.dv)
+                          : Scratch(whole_vectors(plan.call.dv), plan.lanes)) {}
     QueryRows q;
     Scratch out;  // not yet divided by the total; [dv, queries], or [queries, dv] if narrow
     float peak[kTileRows], total[kTileRows];
@@ -47,31 +46,47 @@ class Forward : Worker {
     plan_.describe(tile, head_, index);
     tile.q.read(
         plan_, head_, Q, tile, [&](int) { return call_.scale; }, [](int) { return false; });
-    clear(tile.out, plan_.narrow ? tile.rows : whole_vectors(call_.dv));
+    clear(tile.out, plan_.narrow ? kLanes / 2 : whole_vectors(call_.dv));
     std::fill_n(tile.peak, tile.lanes, -FLT_MAX);  // finite, so a masked score minus it is -inf
     std::fill_n(tile.total, tile.lanes, 0.f);
   }
 
-  void attend(Tile& tile, Keys keys) {
-    if (!scores_.compute(head_, tile, tile.q, k_[keys], keys, ahead_)) return;
+  __attribute__((noinline)) void attend(Tile& tile, const Piece& piece, Stored v) {
+    const int end = piece.lane + piece.lanes;
+    multiply_scores(tile, tile.q, piece);
+    for (int i = piece.lane; i < end; i += kLanes) modify_and_mask(scores_, piece.strip(i));
     float keep[kTileRows];
-    exponentiate(tile, keys.count(), keep);
-    const Matrix v = v_.without(keys, scores_.unread());
+    exponentiate(tile, piece, keep, piece.lane);
+    for (int i = piece.lane; program_.has(Factor) && i < end; i += kLanes) reweigh(piece.strip(i));
+
+    const Matrix weights = piece.of(scores_);
     if (plan_.narrow) {
-      for (int i = 0; i < tile.rows; ++i)
-        write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
-      multiply(ahead_, {tile.out, transposed(scores_), v, tile.rows, call_.dv, keys.count(), true});
+      for (int i = 0; i < tile.rows; ++i) {
+        if (keep[i] != 1) write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
+      }
+      multiply_narrow<Mix>({weights, v, tile.out, piece.keys, call_.dv}, tile.rows);
     } else {
-      multiply(ahead_,
-               {tile.out, transposed(v), scores_, call_.dv, tile.lanes, keys.count(), true, keep});
+      multiply(ahead_, {tile.out.from(0, piece.lane), transposed(v), weights, call_.dv, piece.lanes,
+                        piece.keys, true, keep + piece.lane});
+    }
+  }
+
+  // The factor of a key that is not read may be NaN.
+  void reweigh(Place place) {
+    const Strip factor = machine_.run(Factor, place);
+    const Matrix weights = scores_.from(place.key, place.lane);
+    for (int j = 0; j < place.keys; ++j) {
+      const Vec weight = load(weights[j]);
+      store(weights[j], weight == 0 ? Vec{} : weight * factor.at(j));
     }
   }
 
   // Turns scores into exp(score - peak). What was summed under the old peak shrinks by `keep`.
   template <int kVectors = 4>
-  void exponentiate(Tile& tile, Index count, float* keep, int lane = 0) {
-    for (; lane + kVectors * kLanes <= tile.lanes; lane += kVectors * kLanes) {
-      const Matrix scores{scores_.data + lane, scores_.pitch};
+  void exponentiate(Tile& tile, const Piece& piece, float* keep, int lane) {
+    const Index count = piece.keys;
+    for (; lane + kVectors * kLanes <= piece.lane + piece.lanes; lane += kVectors * kLanes) {
+      const Matrix scores = scores_.from(piece.key, lane);
       Vec peak[kVectors], total[kVectors] = {};
       JATTN_UNROLL
       for (int n = 0; n < kVectors; ++n) peak[n] = load(tile.peak + lane + n * kLanes);
@@ -98,7 +113,7 @@ class Forward : Worker {
         store(tile.total + i, load(tile.total + i) * shrink + total[n]);
       }
     }
-    if constexpr (kVectors > 1) exponentiate<kVectors / 2>(tile, count, keep, lane);
+    if constexpr (kVectors > 1) exponentiate<kVectors / 2>(tile, piece, keep, lane);
   }
 
   void finish(const Tile& tile, Index part) {
@@ -147,9 +162,9 @@ inline void merge(const Call& whole, const Call& split, Index parts) {
 inline void forward(const Call& whole) {
   Call call = whole;
   const Plan plan(call);
-  const Index heads = call.kv_heads * (call.group / plan.fold);
-  const Index block_tiles = plan.block_tiles(heads, call.d + call.dv);
-  const Index blocks = heads * ceil_div(plan.query_tiles, block_tiles);
+  zero(call[Visits]);
+  const Index block_tiles = plan.block_tiles(call.d + call.dv);
+  const Index blocks = call.kv_heads * ceil_div(plan.query_tiles, block_tiles);
   const Index parts = plan.parts(blocks, plan.key_tiles / 4);
   std::vector<float> partial[kNames];
   if (parts > 1) {

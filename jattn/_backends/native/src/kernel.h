@@ -3,10 +3,12 @@
 //
 // Everything shared is included before the target changes, so that the linker can never pick
 // a copy of a library function that this machine cannot run.
+#include <array>
 #include <cfloat>
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "call.h"
@@ -27,10 +29,15 @@ namespace jattn::JATTN_NAMESPACE {
 
 // Each builds on those above it.
 #include "simd.h"
+#include "functions.h"
 #include "matrix.h"
+#include "narrow.h"
 #include "plan.h"
-#include "scores.h"
+#include "machine.h"
+#include "pieces.h"
+#include "worker.h"
 #include "forward.h"
+#include "shared.h"
 #include "backward.h"
 
 const Kernel kernel = {forward, backward};

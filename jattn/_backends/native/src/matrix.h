@@ -7,7 +7,7 @@ struct Matrix {
   float* data;
   Index pitch;
   float* operator[](Index row) const { return data + row * pitch; }
-  Matrix from(Index row) const { return {data + row * pitch, pitch}; }
+  Matrix from(Index row, Index column = 0) const { return {data + row * pitch + column, pitch}; }
 };
 
 // Uninitialised. A row is an odd number of cache lines, so a column spreads over all cache sets.
@@ -25,25 +25,31 @@ class Scratch : public Matrix {
 
 inline void clear(Matrix m, Index rows) { std::memset(m.data, 0, rows * m.pitch * sizeof(float)); }
 
+constexpr Index size_of(Type type) {
+  return type == Type::Float32 ? 4 : type == Type::Int8 || type == Type::Bool ? 1 : 2;
+}
+
 template <Type kType>
-JATTN_INLINE Vec load_as_float(const char* from, Index first, Index count) {
-  if constexpr (kType == Type::Float32) return load(from + 4 * first, 4 * count);
-  const Halves x = load<Halves>(from + 2 * first, 2 * count);
+JATTN_INLINE Vec load_as_float(const char* from, Index first, Index count = kLanes) {
+  from += first * size_of(kType);
+  if constexpr (kType == Type::Float32) return load(from, 4 * count);
+  if constexpr (kType == Type::Int8) return __builtin_convertvector(load_bytes(from, count), Vec);
+  const Halves x = load<Halves>(from, 2 * count);
   return kType == Type::Float16 ? from_float16(x) : (Vec)(extend(x) << 16);
 }
 
 template <Type kType>
 JATTN_INLINE void read_row(float* to, const char* from, Index n, float factor) {
   Index i = 0;
-  for (; i + kLanes <= n; i += kLanes)
-    store(to + i, factor * load_as_float<kType>(from, i, kLanes));
+  for (; i + kLanes <= n; i += kLanes) store(to + i, factor * load_as_float<kType>(from, i));
   if (i < n) store(to + i, factor * load_as_float<kType>(from, i, n - i));
 }
 
 // to = factor * from, in float32, and zeros up to a whole vector.
-JATTN_INLINE void read_row(float* to, const char* from, Type type, Index n, float factor = 1) {
+inline void read_row(float* to, const char* from, Type type, Index n, float factor = 1) {
   if (type == Type::Float32) return read_row<Type::Float32>(to, from, n, factor);
   if (type == Type::Float16) return read_row<Type::Float16>(to, from, n, factor);
+  if (type == Type::Int8) return read_row<Type::Int8>(to, from, n, factor);
   read_row<Type::BFloat16>(to, from, n, factor);
 }
 
@@ -76,22 +82,21 @@ JATTN_INLINE void prefetch(const char* from, Index offset) {
                      2);
 }
 
-// Memory that will be needed soon. Products fetch it a little at a time while they compute.
-class Prefetcher {
- public:
-  void want(int stream, const char* from, Index bytes) { streams_[stream] = {from, from + bytes}; }
+// Rows that will be needed soon. Products fetch them one at a time while they compute.
+struct Prefetcher {
+  struct Stream {
+    const char* start = nullptr;
+    Index rows = 0, stride = 0, bytes = 0, done = 0;
 
-  JATTN_INLINE void step(Index lines) {
-    for (auto& [next, end] : streams_) {
-      if (next == end) continue;
-      const Index bytes = std::min(64 * lines, end - next);
-      for (Index at = 0; at < bytes; at += 64) prefetch(next, at);
-      next += bytes;
+    JATTN_INLINE void step() {
+      if (done == rows) return;
+      const char* row = start + done++ * stride;
+      for (Index at = 0; at < bytes; at += 64) prefetch(row, at);
     }
-  }
+  };
+  Stream streams[2];
 
- private:
-  std::pair<const char*, const char*> streams_[2];
+  JATTN_INLINE void step() { streams[0].step(), streams[1].step(); }
 };
 
 // The left factor of a product. It is read one number at a time, so any layout will do.
@@ -158,7 +163,7 @@ __attribute__((noinline)) void multiply_panel(const Product& product, Prefetcher
                                               Index column) {
   const Product p = product;  // a copy, which no store can alias
   for (; row + kRows <= p.rows; row += kRows) {
-    ahead.step(4);
+    ahead.step();
     multiply_block<kRows, kVectors>(p, row, column);
   }
   if constexpr (kRows > 1) {
@@ -172,36 +177,4 @@ void multiply(Prefetcher& ahead, const Product& p, Index column = 0) {
     multiply_panel<kVectors == 1 ? 8 : 6, kVectors>(p, ahead, 0, column);
   }
   if constexpr (kVectors > 1) multiply<kVectors - 1>(ahead, p, column);
-}
-
-// c[rows, columns] = a[rows, depth] b[columns, depth]^T, for at most kLanes / 2 columns: here the
-// vectors run along the depth. Zeros pad both factors' depth, and b's rows, to a whole vector.
-template <int kColumns = 1>
-void multiply_narrow(Prefetcher& ahead, Matrix c, Matrix a, Matrix b, Index rows, Index columns,
-                     Index depth) {
-  if constexpr (kColumns < kLanes / 2) {
-    if (columns > kColumns)
-      return multiply_narrow<2 * kColumns>(ahead, c, a, b, rows, columns, depth);
-  }
-  constexpr int kRows = kLanes / kColumns;
-  for (Index row = 0; row < rows; row += kRows) {
-    ahead.step(ceil_div(kRows * depth, 16));
-    const float* left[kRows];
-    JATTN_UNROLL
-    for (int i = 0; i < kRows; ++i) left[i] = a[std::min(row + i, rows - 1)];
-    Vec sums[kLanes] = {};
-    Index at = 0;
-    do {
-      JATTN_UNROLL
-      for (int n = 0; n < kLanes; ++n) {
-        sums[n] += load(left[n / kColumns] + at) * load(b[n % kColumns] + at);
-      }
-    } while ((at += kLanes) < depth);
-    float dots[kLanes];
-    store(dots, sum_each(sums));
-    JATTN_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      std::memcpy(c[row + i], dots + i * kColumns, kColumns * sizeof(float));
-    }
-  }
 }

@@ -24,6 +24,7 @@ JATTN_INLINE T load(const void* from, size_t bytes = sizeof(T)) {
 }
 JATTN_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 JATTN_INLINE Vec splat(float x) { return x - Vec{}; }
+JATTN_INLINE Vec splat_bits(int32_t x) { return (Vec)(x + Ints{}); }
 
 // A NaN in `b` is kept, one in `a` is not.
 JATTN_INLINE Vec max(Vec a, Vec b) {
@@ -46,7 +47,7 @@ JATTN_INLINE bool any(Ints x) {
 #endif
 }
 
-// e^x for x <= 0, within 2e-7 of 2^(x log2 e). Exactly 1 at 0, exactly 0 at -inf, NaN at NaN.
+// e^x for x <= 89, within 2e-7 of 2^(x log2 e). Exactly 1 at 0, exactly 0 at -inf, NaN at NaN.
 JATTN_INLINE Vec exp(Vec x) {
   x *= 1.44269504f;
 #if JATTN_LANES == 16
@@ -66,13 +67,26 @@ JATTN_INLINE Vec exp(Vec x) {
 #endif
 }
 
-JATTN_INLINE Vec tanh(Vec x) {
-  const Bits sign = (Bits)x & 0x80000000u;
-  const Vec size = (Vec)((Bits)x ^ sign), e = exp(-2 * size), s = x * x;
-  // Near 0, where 1 - e cancels, Taylor's series takes over.
-  const Vec series =
-      x + x * s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835))));
-  return size < 0.3f ? series : (Vec)((Bits)((1 - e) / (1 + e)) | sign);
+JATTN_INLINE Vec sqrt(Vec x) {
+#if JATTN_LANES == 16
+  return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif JATTN_LANES == 8
+  return _mm256_sqrt_ps(x);
+#else
+  return Vec{std::sqrt(x[0]), std::sqrt(x[1]), std::sqrt(x[2]), std::sqrt(x[3])};
+#endif
+}
+
+// Reads `count` signed bytes.
+JATTN_INLINE Ints load_bytes(const char* from, Index count) {
+#if JATTN_LANES == 16
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from, count));
+#elif JATTN_LANES == 8
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from, count)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from, count), Ints);
+#endif
 }
 
 JATTN_INLINE Bits extend(Halves x) {

@@ -1,0 +1,217 @@
+// Runs the call's program on a tile. Each instruction acts on a whole strip, one vector of queries
+// by up to kTileKeys keys, so deciding what to do next costs little beside doing it.
+
+// One vector for each key. The step is 0 where all keys have the same.
+struct Strip {
+  const float* data = nullptr;
+  Index step = 0;
+  template <class T = Vec>
+  JATTN_INLINE T at(Index key) const {
+    return load<T>(data + key * step);
+  }
+};
+inline Strip strip_of(Matrix m) { return {m.data, m.pitch}; }
+
+// Where a strip lies in its tile.
+struct Place {
+  int lane, key, keys;
+};
+
+class Machine {
+ public:
+  Machine(const Plan& plan, const Head& head)
+      : plan_(plan),
+        call_(plan.call),
+        head_(head),
+        registers_(call_.program.registers, kTileKeys * kLanes),
+        constants_(call_.program.length, kLanes),
+        values_(call_.program.length),
+        arrays_(call_.first_gradient - kNames) {
+    for (Index i = 0; i < call_.program.length; ++i) {
+      store(constants_[i], splat_bits(call_.program.code[i].c));
+    }
+  }
+
+  void enter(const QueryTile& tile, Index key_tile) {
+    tile_ = &tile, key_tile_ = key_tile;
+    for (Loaded& each : arrays_) each.fresh = false;
+  }
+
+  // The result stays valid until the stage runs again, but Mask's only until any stage does.
+  __attribute__((noinline)) Strip run(Stage stage, Place place, Strip score = {},
+                                      Strip d_score = {}) {
+    const Routine routine = call_.program.stages[stage];
+    for (int i = routine.begin; i < routine.end; ++i) {
+      const Instruction& next = call_.program.code[i];
+      Strip& value = values_[i];
+      switch (next.operation) {
+        case Operation::score: value = score; break;
+        case Operation::d_score: value = d_score; break;
+        case Operation::constant: value = {constants_[i], 0}; break;
+        case Operation::load: value = entries(next.c, place); break;
+        case Operation::gather: value = gather(next, place.keys); break;
+        case Operation::accumulate: accumulate(next, place); break;
+        case Operation::scatter: scatter(next, place.keys); break;
+        default: value = compute(next, place.keys);
+      }
+    }
+    return values_[routine.result];
+  }
+
+ private:
+  JATTN_INLINE Strip compute(const Instruction& next, Index keys) {
+    const Strip x = values_[next.a], y = values_[next.b], z = values_[next.c];
+    float* const to = registers_[next.to];
+#define JATTN_CASE(name, T, result)                                           \
+  case Operation::name:                                                       \
+    JATTN_PRAGMA(GCC unroll 2)                                                \
+    for (Index j = 0; j < keys; ++j) {                                        \
+      [[maybe_unused]] const T a = x.at<T>(j), b = y.at<T>(j), c = z.at<T>(j); \
+      store(to + j * kLanes, (Vec)(result));                                  \
+    }                                                                         \
+    break;
+    switch (next.operation) {
+      JATTN_ARITHMETIC(JATTN_CASE)
+      default: break;
+    }
+    return {to, kLanes};
+  }
+
+  // One of the program's arrays on this tile, laid out like the scores along the axes that it has.
+  struct Loaded {
+    std::optional<Scratch> entries;
+    bool fresh = false;
+  };
+
+  Strip entries(Index number, Place place) {
+    const Operand& x = call_[kNames + number];
+    const bool by_lane = plan_.varies_by_lane(x);
+    auto& [entries, fresh] = arrays_[number];
+    if (!entries) entries.emplace(x.key ? kTileKeys : 1, by_lane ? plan_.lanes : kLanes);
+    if (!std::exchange(fresh, true)) read(*entries, kNames + number);
+    const Index step = x.key ? entries->pitch : 0;
+    return {entries->data + place.key * step + (by_lane ? place.lane : 0), step};
+  }
+
+  __attribute__((noinline)) void read(Matrix to, Index name) {
+    const Operand& x = call_[name];
+    const auto rows = plan_.rows_of(head_, name, *tile_);
+    const Index start = key_tile_ * kTileKeys * x.key, keys = x.key ? plan_.keys_in(key_tile_) : 1;
+    const bool boolean = x.type == Type::Bool;
+    const auto entry = [=](const char* at) { return boolean ? -(*at != 0) : load<int32_t>(at); };
+    if (!plan_.varies_by_lane(x)) {
+      const char* row = rows[0] + start;
+      for (Index j = 0; j < keys; ++j) store(to[j], splat_bits(entry(row + j * x.key)));
+    } else if (!x.key) {
+      for (int i = 0; i < tile_->lanes; ++i) {
+        const int32_t bits = entry(rows[i]);
+        std::memcpy(to.data + i, &bits, sizeof bits);
+      }
+    } else {
+      for (int i = 0; i < tile_->lanes; i += kLanes) {
+        const char* from[kLanes];
+        for (int n = 0; n < kLanes; ++n) from[n] = rows[i + n] + start;
+        if (boolean) read_across<true>(to.from(0, i), from, keys);
+        else read_across<false>(to.from(0, i), from, keys);
+      }
+    }
+  }
+
+  template <bool kBoolean>
+  JATTN_INLINE static void read_across(Matrix to, const char* (&from)[kLanes], Index keys) {
+    constexpr Index kSize = kBoolean ? 1 : 4;
+    Index j = 0;
+    for (; j + kLanes <= keys; j += kLanes) {
+      Vec x[kLanes];
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) {
+        const char* at = from[n] + j * kSize;
+        x[n] = kBoolean ? (Vec)(load_bytes(at, kLanes) != 0) : load(at);
+        prefetch(at, kTileKeys * kSize);  // the processor cannot follow this many rows at once
+      }
+      transpose(x);
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) store(to[j + n], x[n]);
+    }
+    for (; j < keys; ++j) {
+      for (int n = 0; n < kLanes; ++n) {
+        const int32_t bits = kBoolean ? -(from[n][j] != 0) : load<int32_t>(from[n] + j * kSize);
+        std::memcpy(to[j] + n, &bits, sizeof bits);
+      }
+    }
+  }
+
+  // Neighbouring queries often want the same entry, as all far distances share T5's last bucket.
+  // The program keeps indices in range; the `min` is a second guard for memory.
+  __attribute__((noinline)) Strip gather(const Instruction& next, Index keys) {
+    const Operand& table = call_[kNames + next.c];
+    const char* const from = table.data;
+    const uint32_t last = table.bytes / 4 - 1;
+    const Strip index = values_[next.a];
+    float* const to = registers_[next.to];
+    for (Index j = 0; j < keys; ++j) {
+      const float* at = index.data + j * index.step;
+      const uint32_t first = load<uint32_t>(at);
+      if (!any(load<Bits>(at) != first)) {
+        store(to + j * kLanes, splat_bits(load<int32_t>(from + Index{4} * std::min(first, last))));
+        continue;
+      }
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) {
+        std::memcpy(to + j * kLanes + n, from + Index{4} * std::min(load<uint32_t>(at + n), last), 4);
+      }
+    }
+    return {to, kLanes};
+  }
+
+  // Sums stay in a vector for as long as the indices stay the same.
+  __attribute__((noinline)) void scatter(const Instruction& next, Index keys) {
+    const Operand& table = call_[call_.first_gradient + next.c];
+    float* const to = head_.get<float>(call_.first_gradient + next.c);
+    const uint32_t last = table.bytes / 4 - 1;
+    const Strip value = values_[next.a], index = values_[next.b];
+    for (Index j = 0; j < keys;) {
+      const Bits at = index.at<Bits>(j);
+      Vec sum = value.at(j);
+      while (++j < keys && !any(index.at<Bits>(j) != at)) sum += value.at(j);
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) to[std::min<uint32_t>(at[n], last)] += sum[n];
+    }
+  }
+
+  __attribute__((noinline)) void accumulate(const Instruction& next, Place place) {
+    const Index name = call_.first_gradient + next.c;
+    const auto rows = plan_.rows_of<float>(head_, name, *tile_);
+    const Strip value = values_[next.a];
+    const int lanes = std::min(kLanes, tile_->rows - place.lane);
+    if (!call_[name].key) {
+      Vec sum{};
+      for (int j = 0; j < place.keys; ++j) sum += value.at(j);
+      for (int n = 0; n < lanes; ++n) *rows[place.lane + n] += sum[n];
+      return;
+    }
+    float* to[kLanes];  // a spare lane adds 0 to the last query's row
+    for (int n = 0; n < kLanes; ++n) to[n] = rows[place.lane + n] + key_tile_ * kTileKeys + place.key;
+    int j = 0;
+    for (; j + kLanes <= place.keys; j += kLanes) {
+      Vec x[kLanes];
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) x[n] = value.at(j + n);
+      transpose(x);
+      JATTN_UNROLL
+      for (int n = 0; n < kLanes; ++n) store(to[n] + j, load(to[n] + j) + x[n]);
+    }
+    for (; j < place.keys; ++j) {
+      for (int n = 0; n < lanes; ++n) to[n][j] += value.data[j * value.step + n];
+    }
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  const Head& head_;
+  const QueryTile* tile_ = nullptr;
+  Index key_tile_ = 0;
+  Scratch registers_, constants_;
+  std::vector<Strip> values_;  // each instruction's result
+  std::vector<Loaded> arrays_;
+};

@@ -1,0 +1,168 @@
+// What both passes do with a tile. They share this code, so they see the very same scores.
+//
+// A tile is [keys, queries], with the queries along the lanes: softmax then needs no sum across
+// a vector, and K and V are read where they lie.
+
+// One tile of K or V: in float32, unless only narrow products will read it.
+class KeyRows {
+ public:
+  KeyRows(const Plan& plan, Name name, Index width, bool only_narrow)
+      : plan_(plan),
+        x_(plan.call[name]),
+        name_(name),
+        width_(width),
+        // Rows that lie far apart would crowd a few sets of the cache.
+        in_place_(plan.narrow ? width % kLanes == 0 && (only_narrow || x_.type == Type::Float32)
+                              : x_.type == Type::Float32 && x_.key <= 4 * width),
+        copy_(in_place_ ? 0 : kTileKeys, width),
+        cleaned_(plan.call.program.has(Mask) ? kTileKeys : 0, width) {}
+
+  void read(const Head& head, Index key_tile, Index next, Prefetcher::Stream& ahead) {
+    const char* start = head.get(name_);
+    const Index tile_bytes = kTileKeys * x_.key, skip = (next - key_tile) * tile_bytes;
+    rows_ = {start + key_tile * tile_bytes, x_.key, x_.type, skip};
+    const bool more = next < plan_.key_tiles;
+    ahead = {more ? rows_.data + skip : start, more ? plan_.keys_in(next) : 0, x_.key,
+             width_ * size_of(x_.type)};
+    if (in_place_) return;
+    for (Index j = 0, count = plan_.keys_in(key_tile); j < count; ++j) {
+      if (plan_.narrow) ahead.step();
+      read_row(copy_[j], rows_.from(j).data, x_.type, width_);
+    }
+    rows_ = stored(copy_);
+  }
+
+  Stored rows() const { return rows_; }
+
+  // With zeros for the keys that nothing reads, since a weight of 0 would not cancel a NaN there.
+  Stored without_unread(const Pieces& pieces) {
+    if (x_.type == Type::Int8 || !pieces.has_gaps()) return rows_;
+    for (Index j = 0; j < kTileKeys; ++j) {
+      if (pieces.read >> j & 1) read_row(cleaned_[j], rows_.from(j).data, rows_.type, width_);
+      else clear(cleaned_.from(j), 1);
+    }
+    return stored(cleaned_);
+  }
+
+ private:
+  static Stored stored(Matrix m) {
+    return {reinterpret_cast<const char*>(m.data), 4 * m.pitch, Type::Float32};
+  }
+
+  const Plan& plan_;
+  const Operand& x_;
+  const Name name_;
+  const Index width_;
+  const bool in_place_;
+  Scratch copy_, cleaned_;
+  Stored rows_{};
+};
+
+// Rows in float32 as the left factor of a product.
+inline Left plain(Stored rows) {
+  return {reinterpret_cast<const float*>(rows.data), rows.stride / 4, 1};
+}
+inline Left transposed(Stored rows) { return {plain(rows).data, 1, rows.stride / 4}; }
+
+// A tile's rows of an array like q, kept both ways round.
+struct QueryRows {
+  QueryRows(Index lanes, Index width)
+      : rows(lanes, width), columns(whole_vectors(width), lanes), width(width) {}
+
+  // Row i is multiplied by factor(i), or is all zeros if skip(i).
+  template <class Factor, class Skip>
+  void read(const Plan& plan, const Head& head, Name name, const QueryTile& tile, Factor factor,
+            Skip skip) {
+    const auto from = plan.rows_of(head, name, tile);
+    const Type type = plan.call[name].type;
+    const Matrix to = rows;
+    for (Index i = 0, count = tile.rows, n = width; i < count; ++i) {
+      if (skip(i)) clear(to.from(i), 1);
+      else read_row(to[i], from[i], type, n, factor(i));
+    }
+    clear(to.from(tile.rows), tile.lanes - tile.rows);
+    transpose(columns, rows, tile.lanes, width);
+  }
+
+  Scratch rows, columns;
+  Index width;
+};
+
+// What one thread keeps from task to task, in either pass.
+class Worker {
+ protected:
+  Worker(const Plan& plan, Index parts, bool only_narrow)
+      : plan_(plan),
+        call_(plan.call),
+        program_(call_.program),
+        parts_(parts),
+        machine_(plan, head_),
+        pieces_(plan),
+        scores_(kTileKeys + kLanes, plan.lanes),  // a narrow product writes some rows too many
+        k_(plan, K, call_.d, only_narrow),
+        v_(plan, V, call_.dv, only_narrow) {
+    if (plan.narrow) clear(scores_, kTileKeys);  // the spare lanes, which no product writes
+  }
+
+  // Makes this the current tile, and cuts it into pieces. False if there is nothing to compute.
+  JATTN_INLINE bool enter(const QueryTile& tile, Index key_tile) {
+    const Cover cover = plan_.cover(tile, key_tile);
+    if (cover == Empty) return false;
+    machine_.enter(tile, key_tile);
+    const bool needed = pieces_.cut(machine_, tile, key_tile, cover);
+    ++entered_, computed_ += needed;
+    return needed;
+  }
+
+  void read_keys(Index key_tile, Index next) {
+    k_.read(head_, key_tile, next, ahead_.streams[0]);
+    v_.read(head_, key_tile, next, ahead_.streams[1]);
+  }
+
+  // The scaled products, before any modifier or mask.
+  void multiply_scores(const QueryTile& tile, const QueryRows& q, const Piece& piece) {
+    const Matrix to = piece.of(scores_);
+    const Stored k = k_.rows().from(piece.key);
+    if (plan_.narrow) return multiply_narrow<Dots>({to, k, q.rows, piece.keys, call_.d}, tile.rows);
+    multiply(ahead_, {to, plain(k), q.columns.from(0, piece.lane), piece.keys, piece.lanes, call_.d});
+  }
+
+  Strip products(Place place) const { return strip_of(scores_.from(place.key, place.lane)); }
+
+  // Writes what the softmax sees of one strip: modified scores, and kMasked where masked.
+  void modify_and_mask(Matrix to, Place place) {
+    const Strip scores =
+        program_.has(Modify) ? machine_.run(Modify, place, products(place)) : products(place);
+    to = to.from(place.key, place.lane);
+    if (pieces_.partial) {
+      const Strip may = pieces_.allowed(place);
+      for (int j = 0; j < place.keys; ++j) {
+        store(to[j], may.at<Ints>(j) < 0 ? scores.at(j) : splat(kMasked));
+      }
+    } else if (scores.data != to.data) {
+      for (int j = 0; j < place.keys; ++j) store(to[j], scores.at(j));
+    }
+  }
+
+  // Adds to the counts of tiles that the table let in, and of those that the mask then left.
+  void report_visits() {
+    if (!call_.has(Visits)) return;
+    int32_t* counts = reinterpret_cast<int32_t*>(call_[Visits].data);
+    __atomic_fetch_add(counts, std::exchange(entered_, 0), __ATOMIC_RELAXED);
+    __atomic_fetch_add(counts + 1, std::exchange(computed_, 0), __ATOMIC_RELAXED);
+  }
+
+  const Plan& plan_;
+  const Call& call_;
+  const Program& program_;
+  const Index parts_;
+  Head head_;
+  Prefetcher ahead_;
+  Machine machine_;
+  Pieces pieces_;
+  Scratch scores_;
+  KeyRows k_, v_;
+  Index entered_ = 0, computed_ = 0;
+};
+
+inline void zero(const Operand& x) { std::fill_n(x.data, x.bytes, 0); }

@@ -1,0 +1,169 @@
+"""Users' functions in the kernel, against the same functions on dense scores in float64."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jattn
+from jattn import masks, scores
+from tests.support.oracle import assert_close
+from tests.support.problems import normal
+
+HEADS, KV_HEADS = 6, 2
+
+
+def dense(q, k, v, params, modifier, allows):
+    def on_grid(fn, *score):
+        for axis in (2, 1, 0):  # the key, the query, the head
+            fn = jax.vmap(fn, (*[0] * len(score), *(0 if i == axis else None for i in range(3))))
+        places = (jnp.arange(n, dtype="i4") for n in (HEADS, q.shape[-2], k.shape[-2]))
+        return jax.vmap(fn, (0, None, None, None))(*score, *places) if score else fn(*places)
+
+    k, v = (x.repeat(HEADS // KV_HEADS, -3) for x in (k, v))
+    modified = on_grid(lambda *cell: modifier(*cell, params), q @ k.mT / q.shape[-1] ** 0.5)
+    return jax.nn.softmax(modified, where=on_grid(allows)) @ v
+
+
+def check(modifier, allows, q_len=37, k_len=70, seed=0):
+    """The output, and the gradients of q, k, v and the parameters."""
+    shapes = {"one": (), "head": (HEADS,), "table": (HEADS, 9), "token": (max(q_len, k_len), 2)}
+    params = {name: normal(seed + i, *shape) for i, (name, shape) in enumerate(shapes.items())}
+    q, k = normal(seed + 4, 2, HEADS, q_len, 8), normal(seed + 5, 2, KV_HEADS, k_len, 8)
+    v, d_out = normal(seed + 6, 2, KV_HEADS, k_len, 5), normal(seed + 7, 2, HEADS, q_len, 5)
+
+    def ours(q, k, v, params):
+        options = {"mask": masks.from_fn(allows), "score_mod": scores.from_fn(modifier, params)}
+        return jattn.attention(q, k, v, **options, q_offset=0, backend="native")
+
+    def solve(attend, dtype):
+        def both(d_out, *arrays):
+            out, pull_back = jax.vjp(attend, *arrays)
+            return out, pull_back(d_out)
+
+        return jax.jit(both)(*jax.tree.map(lambda x: x.astype(dtype), (d_out, q, k, v, params)))
+
+    got = solve(ours, np.float32)
+    with jax.enable_x64():
+        expected = solve(lambda *arrays: dense(*arrays, modifier, allows), np.float64)
+    jax.tree.map(assert_close, got, expected)
+
+
+def random_functions(seed):
+    """A modifier and a mask: trees of operations that are smooth wherever a score goes in."""
+
+    def pick(rng, *choices):
+        return choices[rng.integers(len(choices))]()
+
+    def whole(rng, depth, h, i, j):
+        def x():
+            return whole(rng, depth - 1, h, i, j)
+
+        n = int(rng.integers(2, 9))
+        if depth <= 0:
+            return pick(rng, lambda: i - j, lambda: i, lambda: j, lambda: h + j, lambda: n * i)
+        return pick(
+            rng,
+            *(lambda: x() + x(), lambda: abs(x() - x()), lambda: x() // n, lambda: x() % n),
+            *(lambda: jnp.minimum(x(), x()), lambda: x() ^ x(), lambda: x() >> 1),
+        )
+
+    def flag(rng, depth, *place):
+        def x():
+            return flag(rng, depth - 1, *place)
+
+        a, b = (whole(rng, 1, *place) for _ in range(2))
+        if depth <= 0:
+            return pick(rng, lambda: a <= b, lambda: a % 3 != b % 3, lambda: a > 5)
+        return pick(rng, lambda: x() & x(), lambda: x() | x(), lambda: ~x(), lambda: x() ^ x())
+
+    def real(rng, depth, s, h, i, j, p):
+        def x():
+            return real(rng, depth - 1, s, h, i, j, p)
+
+        if depth <= 0:
+            return pick(
+                rng,
+                *(lambda: s, lambda: p["one"], lambda: p["head"][h], lambda: p["token"][j, 0]),
+                lambda: p["table"][h, whole(rng, 1, h, i, j) % 9],
+                lambda: p["token"][i] @ p["token"][j],
+                lambda: whole(rng, 1, h, i, j).astype(s.dtype) / 128,
+            )
+        return pick(
+            rng,
+            *(lambda: x() + x(), lambda: x() - x(), lambda: jnp.tanh(x()) * x()),
+            *(lambda: x() / (2 + jnp.sin(x())), lambda: jnp.log1p(x() ** 2)),
+            *(lambda: jax.nn.sigmoid(x()), lambda: jnp.sqrt(1 + jnp.exp(jnp.cos(x())))),
+            lambda: jnp.where(flag(rng, 0, h, i, j), x(), x()),
+        )
+
+    return (
+        lambda s, *rest: s + real(np.random.default_rng(seed), 3, s, *rest),
+        lambda *place: flag(np.random.default_rng(seed), 2, *place),
+    )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JATTN_KERNEL_CASES", "24")) // 4))
+def test_random_functions_and_their_gradients(isa, seed):
+    q_len, k_len = [(70, 131), (1, 150), (9, 40), (130, 61), (2, 3)][seed % 5]
+    check(*random_functions(seed), q_len, k_len, seed)
+
+
+@jax.custom_jvp
+def steeper(x):
+    return x
+
+
+steeper.defjvp(lambda primals, tangents: (primals[0], 3 * tangents[0]))
+
+MODIFIERS = {
+    "own derivatives": lambda s, h, i, j, p: steeper(s * p["one"]) + lax.stop_gradient(s) ** 2 / 9,
+    "no score": lambda s, h, i, j, p: jnp.abs(p["token"][i] - p["token"][j]).max() * p["head"][h],
+    "take": lambda s, h, i, j, p: (
+        s
+        + jnp.take(p["table"][h], i - j, fill_value=0.5)
+        + p["token"][jnp.stack([i + j, j]) % 7, jnp.array([1, 0])].prod()
+        + lax.dynamic_slice_in_dim(p["table"], (i * j) % 8, 2, 1)[1:3, ::-1].sum()
+    ),
+    "cond, and rare operations on one position": lambda s, h, i, j, p: lax.cond(
+        i > j,
+        lambda: s * lax.lgamma(2 + p["head"][h] ** 2),
+        lambda: s + p["table"][0, jnp.searchsorted(jnp.array([3, 20, 50]), j)],
+    ),
+    "hides scores itself": lambda s, h, i, j, p: jnp.where((i + j) % 3 == 1, -jnp.inf, s),
+}
+
+
+@pytest.mark.parametrize("name", MODIFIERS)
+def test_what_users_write(name):
+    document = np.arange(70, dtype=np.int8) // 25
+    check(MODIFIERS[name], lambda h, i, j: jnp.asarray(document)[i] == jnp.asarray(document)[j])
+
+
+@pytest.mark.parametrize(
+    ("modifier", "named"),
+    [
+        (lambda s, h, i, j: lax.lgamma(1 + s * s), "lgamma"),
+        (lambda s, h, i, j: lax.fori_loop(0, 3, lambda _, x: jnp.sin(x), s), "scan"),
+        (lambda s, h, i, j: s.astype(jnp.bfloat16), "convert_element_type in bfloat16"),
+        (lambda s, h, i, j: s + (jnp.arange(1000) < i).sum(), "1000 numbers for each position"),
+    ],
+)
+def test_a_trace_that_the_kernel_cannot_take_goes_to_tiled_and_is_named(modifier, named):
+    q = jax.ShapeDtypeStruct((2, 600, 4), jnp.float32)
+    plan = jattn.explain(q, q, q, score_mod=scores.from_fn(modifier))
+    assert plan.backend == "tiled" and named in plan.reasons["native"]
+    with pytest.raises(ValueError, match=named):
+        jattn.explain(q, q, q, score_mod=scores.from_fn(modifier), backend="native")
+
+
+def test_a_function_without_a_derivative_still_runs_forward():
+    def modifier(s, h, i, j, x):
+        return s + jnp.nextafter(x, 1.0)
+
+    q = normal(0, 2, 5, 4)
+    got = jattn.attention(q, q, q, score_mod=scores.from_fn(modifier, 0.5))
+    assert_close(got, jattn.attention(q, q, q, backend="reference"))
