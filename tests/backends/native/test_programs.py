@@ -131,7 +131,7 @@ MODIFIERS = {
     "cond, and rare operations on one position": lambda s, h, i, j, p: lax.cond(
         i > j,
         lambda: s * lax.lgamma(2 + p["head"][h] ** 2),
-        lambda: s + p["table"][0, jnp.searchsorted(jnp.array([3, 20, 50]), j)],
+        lambda: s + p["table"][0, jnp.searchsorted(jnp.int32([3, 20, 50]), j)],
     ),
     "hides scores itself": lambda s, h, i, j, p: jnp.where((i + j) % 3 == 1, -jnp.inf, s),
 }
@@ -149,7 +149,10 @@ def test_what_users_write(name):
         (lambda s, h, i, j: lax.lgamma(1 + s * s), "lgamma"),
         (lambda s, h, i, j: lax.fori_loop(0, 3, lambda _, x: jnp.sin(x), s), "scan"),
         (lambda s, h, i, j: s.astype(jnp.bfloat16), "convert_element_type in bfloat16"),
-        (lambda s, h, i, j: s + (jnp.arange(1000) < i).sum(), "1000 numbers for each position"),
+        (
+            lambda s, h, i, j: s + (jnp.arange(1000) < i).any().astype(s.dtype),
+            "1000 numbers for each position",
+        ),
     ],
 )
 def test_a_trace_that_the_kernel_cannot_take_goes_to_tiled_and_is_named(modifier, named):
