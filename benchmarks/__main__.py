@@ -14,13 +14,16 @@ from typing import Any
 import jax
 
 from benchmarks.accelerator import ACCELERATOR_SUITES
+from benchmarks.costs import features, growth, reading
+from benchmarks.models import bias, onnx, torch_layer
 from benchmarks.peers import PEERS
-from benchmarks.suites import CPU_SUITES, Bench
+from benchmarks.suites import MAIN_SUITES, Bench
 from benchmarks.timing import Result
 from jattn._backends.native import kernel
 
+CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer)
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
-ROW = "{:<42}{:<18}{:<16}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
+ROW = "{:<42}{:<18}{:<24}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -35,7 +38,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="write the results here too")
     add("--rounds", type=int, default=9, help="turns for each contender (default: %(default)s)")
     add("--small", action="store_true", help="tiny sizes, to check that everything runs")
-    add("--without", action="append", default=[], choices=[*PEERS, "transformers"], help="a peer")
+    peers = [*PEERS, "onnxruntime", "transformers"]
+    add("--without", action="append", default=[], choices=peers, help="a peer")
     args = parser.parse_args(argv)
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"no suite {unknown[0]!r}: choose from {', '.join(SUITES)}")
@@ -55,7 +59,9 @@ def machine() -> dict[str, Any]:
         "processor": model[1] if model else platform.machine(),
         "cores": os.cpu_count(),
         "kernel": kernel.missing() or os.environ.get("JATTN_ISA") or kernel.instruction_sets()[0],
-        **{name: installed.get(name) for name in ("jax", "flax", "torch", "tokamax")},
+        **{
+            name: installed.get(name) for name in ("jax", "flax", "torch", "onnxruntime", "tokamax")
+        },
     }
 
 
@@ -73,6 +79,7 @@ def print_race(results: list[Result], rate_unit: float) -> None:
             number(x.compile_s, ".2f"),
             number(x.temporaries_mib, ".1f"),
             (f"{x.tokens_per_s:.1f} tokens/s" if x.tokens_per_s else "")
+            + (f"{x.gb_per_s:.1f} GB/s" if x.gb_per_s else "")
             + (f"{x.process_mib:.0f} MiB in the process" if x.process_mib else ""),
         )
         print(row.rstrip(), flush=True)
@@ -96,12 +103,11 @@ def main(argv: list[str] | None = None) -> None:
             report["suites"][name] = [asdict(x) for x in results]
             if args.json:  # after every race, so an interrupted run keeps what it has
                 args.json.write_text(json.dumps(report, indent=1) + "\n")
-        ratios = [x.ratio for x in results if x.name == "PyTorch" and x.ratio]
-        if len(ratios) > 1:
-            mean = statistics.geometric_mean(ratios)
-            print(
-                f"PyTorch's time over jattn's: geometric mean {mean:.2f}, least {min(ratios):.2f}"
-            )
+        for peer in "PyTorch", "ONNX Runtime":
+            ratios = [x.ratio for x in results if x.name == peer and x.ratio]
+            if len(ratios) > 1:
+                mean, least = statistics.geometric_mean(ratios), min(ratios)
+                print(f"{peer}'s time over jattn's: geometric mean {mean:.2f}, least {least:.2f}")
 
 
 if __name__ == "__main__":

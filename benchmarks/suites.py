@@ -224,4 +224,4 @@ def generate(bench: Bench) -> Races:
         yield race(f"SmolLM2-135M, {steps} steps", "generate", contenders, bench.rounds, 0)
 
 
-CPU_SUITES = (dense, odd, short, sparse, decode, tiled, layer, cache, memory, generate)
+MAIN_SUITES = (dense, odd, short, sparse, decode, tiled, layer, cache, memory, generate)

@@ -20,7 +20,10 @@ class Contender:
     # Turns run's result into arrays to compare. None for a yardstick that computes something else.
     arrays: Callable[[Any], list[Any]] | None = jax.tree.leaves
     wait: Callable[[Any], Any] = jax.block_until_ready
+    # Gives the right arrays, for one whose task differs from that of the first contender.
+    expected: Callable[[], list[Any]] | None = None
     flops: float | None = None
+    bytes_read: int | None = None
     tokens: int | None = None
     compile_s: float | None = None
     temporaries_mib: float | None = None
@@ -34,6 +37,7 @@ class Result:
     ms: float | None = None
     ratio: float | None = None  # this time over that of the race's first contender
     gflops: float | None = None
+    gb_per_s: float | None = None
     tokens_per_s: float | None = None
     compile_s: float | None = None
     temporaries_mib: float | None = None
@@ -66,6 +70,7 @@ def race(
             ms=seconds * 1e3,
             ratio=seconds / medians[0] if each.arrays else None,
             gflops=each.flops and each.flops / seconds / 1e9,
+            gb_per_s=each.bytes_read and each.bytes_read / seconds / 1e9,
             tokens_per_s=each.tokens and each.tokens / seconds,
             compile_s=each.compile_s,
             temporaries_mib=each.temporaries_mib,
@@ -84,9 +89,11 @@ def check(label: str, contenders: list[Contender], tolerance: float) -> None:
             continue
         got = [np.asarray(x, np.float32) for x in each.arrays(result)]
         expected = expected or got
-        for a, b in zip(got, expected, strict=True):
+        other = "its reference" if each.expected else contenders[0].name
+        own = each.expected and [np.asarray(x, np.float32) for x in each.expected()]
+        for a, b in zip(got, own or expected, strict=True):
             if a.shape != b.shape or not abs(a - b).max() <= tolerance * abs(b).max():
-                raise RuntimeError(f"{label}: {each.name} and {contenders[0].name} disagree")
+                raise RuntimeError(f"{label}: {each.name} and {other} disagree")
 
 
 def _turn(contender: Contender) -> float:
