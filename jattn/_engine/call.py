@@ -20,9 +20,10 @@ Output = Any
 """[*batch, kv_heads, group, q_len, 1, d_v] in any floating type; if the call is `with_lse`, a pair
 of that and the log-sum-exp, laid out alike with a width of 1."""
 
+# Not JAX's presets: with those, XLA keeps bfloat16 operands in float32 until it multiplies.
 _HALF_PRODUCTS = {
-    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
-    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
+    "bfloat16": lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32),
+    "float16": lax.DotAlgorithm(jnp.float16, jnp.float16, jnp.float32),
 }
 
 
