@@ -38,12 +38,13 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
+    backend: str | None = None,
 ) -> Any:
     """`jax.nn.dot_product_attention`, computed by jattn's backends.
 
     As there, the first query stands at the first key, and a mask or bias of rank 3 starts with
     the heads. Unlike there, a query with no key to read gives zeros. `implementation` None is the
-    backend "auto" and "xla" is "tiled".
+    backend "auto" and "xla" is "tiled". In its place, `backend` names any of jattn's.
 
     >>> q = jnp.ones((2, 16, 4, 8))  # [batch, seq, heads, d]
     >>> dot_product_attention(q, q, q, is_causal=True).shape
@@ -51,6 +52,11 @@ def dot_product_attention(
     """
     if implementation not in _BACKENDS:
         raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {implementation!r}.")
+    if implementation is not None and backend is not None:
+        raise ValueError(
+            f"Got implementation={implementation!r} and backend={backend!r}, which both choose "
+            "the backend. Leave one out."
+        )
     query, key, value = as_qkv(query, key, value)
     q, k, v = _heads_first(*(_with_rank(4, x) for x in (query, key, value)))
     _check_placed(mask, q, k)
@@ -77,7 +83,7 @@ def dot_product_attention(
         bias=_as_bias(bias, q.ndim),
         scale=scale,
         q_offset=0,
-        backend=_BACKENDS[implementation],
+        backend=_BACKENDS[implementation] if backend is None else backend,
         return_lse=return_residual,
     )
     result = attend(q, k, v, options.replace(seq_major=True))
@@ -105,6 +111,7 @@ def flax_attention_fn(
     module: nn.Module | nnx.Module | None = None,
     *,
     is_causal: bool = False,
+    backend: str = "auto",
     promote_dtype: Callable[..., Any] = nnx.nn.dtypes.promote_dtype,
     # Linen drops any option that is not named here, so even those to be refused are.
     force_fp32_for_softmax: bool = False,
@@ -116,7 +123,8 @@ def flax_attention_fn(
 
     As in Flax, a mask may have any dtype and hides the keys where it is 0. One from `jattn.masks`
     works too, and lets the backend skip what it hides. The softmax is always in float32 at
-    least, and a query with no key to read gives zeros.
+    least, and a query with no key to read gives zeros. To choose the backend, give the layer
+    `functools.partial(flax_attention_fn, backend=...)`.
 
     >>> import flax.linen as nn
     >>> layer = nn.MultiHeadDotProductAttention(num_heads=4, attention_fn=flax_attention_fn)
@@ -151,6 +159,7 @@ def flax_attention_fn(
         dropout_rate=dropout_rate if drops else 0.0,
         rng=dropout_rng,
         precision=precision,
+        backend=backend,
     )
 
     if module is not None:

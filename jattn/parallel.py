@@ -10,7 +10,6 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jattn._backends import cudnn
 from jattn._core.checks import check_keywords
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
@@ -18,6 +17,7 @@ from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, queries_
 from jattn._engine import ring, sharding
 from jattn._engine.device import target
 from jattn._engine.online import Tiled
+from jattn._engine.opaque import Opaque
 
 __all__ = ["attention"]
 
@@ -103,15 +103,15 @@ def _attend(
         backend = choice.choose(options.backend, shapes, target()).backend
     local = partial(choice.run, options.backend)
     keys: _Names = ()  # the axes that split the keys
-    if seq and backend is cudnn:
+    if seq and isinstance(backend, Opaque):
         if (grid.kv_heads * copies) % devices(heads + seq) == 0:
             heads, seq = heads + seq, ()  # it needs whole sequences, so trade them for heads
         elif options.backend == "auto":
             backend = choice.BACKENDS["tiled"]
         else:
             raise ValueError(
-                "backend='cudnn' needs whole sequences on each device, so the key/value heads "
-                f"must be a multiple of {devices(heads + seq)}. Use backend='auto'."
+                f"backend={backend.name!r} needs whole sequences on each device, so the key/value "
+                f"heads must be a multiple of {devices(heads + seq)}. Use backend='auto'."
             )
     if seq and isinstance(backend, Tiled):
         call, split = ring.prepare(call, seq, devices(seq))

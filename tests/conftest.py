@@ -8,6 +8,7 @@ from jattn._backends.native import kernel
 from jattn._dispatch import choice
 from jattn._engine.online import Tiled
 from tests.support.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
+from tests.support.tpu import splash  # noqa: F401
 
 # The suite's time goes into compiling small programs that run once.
 if not os.environ.get("JATTN_OPTIMIZE"):

@@ -1,3 +1,4 @@
+import functools
 import inspect
 
 import flax.linen as nn
@@ -8,6 +9,7 @@ import pytest
 from flax import nnx
 
 from jattn import compat, masks
+from tests.support import oracle
 
 RNG = np.random.default_rng(0)
 KEY = jax.random.key(0)
@@ -222,3 +224,22 @@ def test_dtype_and_precision_reach_the_computation():
 def test_flax_options_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         compat.flax_attention_fn(Q[:, :1], K, V, **options)
+
+
+@pytest.mark.parametrize("drop_in", [compat.dot_product_attention, compat.flax_attention_fn])
+def test_a_backend_can_be_named(drop_in, splash):
+    oracle.assert_close(drop_in(Q, K, V, backend=splash), drop_in(Q, K, V, backend="reference"))
+    with pytest.raises(
+        ValueError, match="'splash' cannot take this call: it takes no bias"
+    ):
+        drop_in(Q, K, V, bias=np.zeros((1, 1), "f4"), backend=splash)
+
+
+def test_a_backend_reaches_the_function_through_flax_and_excludes_an_implementation():
+    layer = nn.MultiHeadDotProductAttention(
+        2, attention_fn=functools.partial(compat.flax_attention_fn, backend="cudnn")
+    )
+    with pytest.raises(ValueError, match="backend='cudnn' cannot take this call"):
+        layer.init(jax.random.key(0), np.ones((1, 3, 4), "f4"))
+    with pytest.raises(ValueError, match="Leave one out"):
+        compat.dot_product_attention(Q, K, V, implementation="xla", backend="tiled")

@@ -1,34 +1,42 @@
 """NVIDIA's fused kernel through `jax.nn`, for the calls on which it is known to be right."""
 
-from functools import partial
-from typing import Literal
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._core.grid import ungroup_heads
-from jattn._engine import sharding
 from jattn._engine.call import Call
 from jattn._engine.device import Device
+from jattn._engine.folded import fold, pad_axis, unfold
 from jattn._engine.kernel import Takes
-from jattn._engine.opaque import first_order
-from jattn.masks._kinds import UNBOUNDED, Lengths, Window
+from jattn._engine.opaque import Opaque
+from jattn._engine.residuals import Passes
+from jattn.masks import _kinds as kinds
 from jattn.masks._reading import read
 
-IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"
+PLATFORM: str | None = "cuda"
+MASK_BYTES = 2**29  # as a bias in half precision; the backward pass makes a gradient as large
+MAX_EXAMPLES = 65_535  # with more, the launch fails
+_KEY_TILE = 128
+_KEYS_PER_QUERY = 16
+
+_TAKES = Takes(
+    dtypes=(jnp.bfloat16, jnp.float16),
+    masks=(
+        *(kinds.Window, kinds.Lengths),
+        # These go in as an array:
+        *(kinds.TracedWindow, kinds.Chunked, kinds.Dense, kinds.Padding, kinds.Segments),
+        *(kinds.FromFn, kinds.Not, kinds.Or),
+    ),
+)
 
 
-TAKES = Takes(dtypes=(jnp.bfloat16, jnp.float16), masks=(Window, Lengths))
-
-
-def refusal(call: Call, device: Device) -> str | None:
-    return (
-        device_refusal(device)
-        or TAKES.refusal(call)
-        or _array_refusal(call)
-        or _option_refusal(call)
-        or _mask_refusal(call)
+def record() -> Opaque:
+    passes = Passes(_attend, heads_axis=lambda rank: 2 if rank == 4 else 1)
+    return Opaque(
+        "cudnn", PLATFORM, device_refusal, _TAKES, _limits, _wasteful, passes, splits_by_rule=True
     )
 
 
@@ -37,85 +45,135 @@ def device_refusal(device: Device) -> str | None:
         return "it needs an NVIDIA GPU"
     if (device.capability or 0) < 8:
         return f"it needs compute capability 8.0, and the GPU has {device.capability}"
+    return _missing()
+
+
+def _missing() -> str | None:
+    """A machine that only compiles for a GPU may lack cuDNN, and JAX has no other way to ask."""
+    x = jax.ShapeDtypeStruct((1, 2, 1, 8), jnp.bfloat16)
+    try:
+        jax.eval_shape(lambda x: jax.nn.dot_product_attention(x, x, x, implementation="cudnn"), x)
+    except (RuntimeError, SystemError):  # without the CUDA plugin, and with it
+        return "JAX finds no cuDNN library on this machine"
     return None
 
 
-def _array_refusal(call: Call) -> str | None:
-    dtypes, d_k = {x.dtype.name for x in (call.q, call.k, call.v)}, call.q.shape[-1]
-    if dtypes not in ({"bfloat16"}, {"float16"}):
-        return "it takes q, k and v all in bfloat16 or all in float16, and a Python float as scale"
+def _limits(call: Call) -> str | None:
+    *batch, _, _, q_len, k_len = call.shape
+    d_k = call.q.shape[-1]
+    if not call.q.dtype == call.k.dtype == call.v.dtype:
+        return "it takes q, k and v all in bfloat16 or all in float16"
     if d_k > 128 or d_k % 8 or call.v.shape[-1] != d_k:
         return "it takes d_k equal to d_v, a multiple of 8 up to 128"
-    if min(call.shape[-2:]) < 2:
+    if min(q_len, k_len) < 2:
         return "it has no backward pass for a single query or key"
-    query_axis = call.cells.rank - 2
-    if any(any(sharding.type_spec(x)[query_axis:]) for x in jax.tree.leaves(call)):
-        return "the sequence is sharded"
-    return None
-
-
-def _option_refusal(call: Call) -> str | None:
+    if math.prod(batch) > MAX_EXAMPLES:
+        return f"it takes at most {MAX_EXAMPLES:,} examples, and there are {math.prod(batch):,}"
     if call.precision not in (None, lax.Precision.DEFAULT):
         return "it rounds the weights to half precision, and precision asks for more"
-    return None
-
-
-def _mask_refusal(call: Call) -> str | None:
-    reading = read(call.mask)
-    window, lengths = reading.window, reading.lengths
-    if window is None:
+    if (why := _why_an_array(call)) is None:
         return None
-    if window.right:
-        return "it takes only windows that end at the query"
-    if not call.aligned or call.shape[-2] != call.shape[-1]:
-        return "its causal mask needs as many queries as keys, and no q_offset"
-    if lengths and window.left < call.shape[-1] - 1:
-        return "a window with lengths can leave rows empty, which it gets wrong"
+    if call.q.dtype == jnp.float16:
+        return f"{why}, and in float16 a large score could outweigh a mask array"
+    size = 2 * math.prod(_array_shape(call))
+    if size > MASK_BYTES:
+        return (
+            f"{why}, and as an array the mask would take {size / 2**20:,.1f} MiB, "
+            f"above its limit of {MASK_BYTES >> 20}"
+        )
     return None
 
 
-def table(call: Call, device: Device) -> None:
+def _wasteful(call: Call) -> str | None:
+    if call.shape[-1] > _KEYS_PER_QUERY * call.shape[-2] and _why_an_array(call):
+        return "with a mask array it skips no keys, and a few queries often read part of a cache"
     return None
 
 
-def run(call: Call) -> Array:
-    *batch, kv_heads, group, _, k_len = call.shape
+def _why_an_array(call: Call) -> str | None:
+    """Why the mask is not one of those that cuDNN has built in."""
+    nodes = () if call.mask is None else call.mask.nodes()
+    if any(type(each) not in (kinds.And, kinds.Window, kinds.Lengths) for each in nodes):
+        return "it has only causal, window and lengths masks built in"
     reading = read(call.mask)
-    window, extra = reading.window, []
-    if (n := reading.key_count()) is not None:
-        # cuDNN masks with a finite constant, so padding and empty examples are made harmless here.
-        call = call.without_unread(Lengths(n).allows(call.cells))
-        extra = [jnp.broadcast_to(jnp.clip(n, 1, k_len), (*batch, 1, 1, 1, 1)).reshape(-1)]
-
-    def flat(x: Array) -> Array:
-        """[examples, seq, heads, d], one reshape at a time as a sharded array requires."""
-        x = ungroup_heads(jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :])))
-        return x.reshape(-1, *x.shape[-3:]).swapaxes(1, 2)
-
-    q, k, v = flat(call.q), flat(call.k.swapaxes(-2, -3)), flat(call.v.swapaxes(-2, -3))
-    left = UNBOUNDED if window is None else window.left
-    attend = partial(_attend, call.scale, window is not None, left if left < k_len - 1 else None)
-    output = first_order(attend, q, k, v, *extra).swapaxes(1, 2)
-    output = output.reshape(-1, kv_heads, group, *output.shape[-2:])
-    return output.reshape(*batch, *output.shape[1:])[..., None, :]
+    if reading.window is None:
+        return None
+    if reading.window.right:
+        return "its own windows end at the query"
+    if not _is_square(call):
+        return "its own causal mask needs as many queries as keys, and no q_offset"
+    if reading.lengths and reading.window.left < call.shape[-1] - 1:
+        return "its own window with lengths can leave rows empty"
+    return None
 
 
-def _attend(
-    scale: float,
-    causal: bool,
-    left: int | None,
-    q: Array,
-    k: Array,
-    v: Array,
-    n: Array | None = None,
-) -> Array:
-    return jax.nn.dot_product_attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        is_causal=causal,  # without it, a window lets later keys through
-        local_window_size=None if left is None else (left, 0),
-        key_value_seq_lengths=n,
-        implementation=IMPLEMENTATION,
+def _even(length: int) -> int:
+    """JAX refuses to differentiate cuDNN at an odd length, with or without a mask."""
+    return length + length % 2
+
+
+def _is_square(call: Call) -> bool:
+    return call.aligned and call.shape[-2] == call.shape[-1]
+
+
+def _array_shape(call: Call) -> tuple[int, int, int, int]:
+    """[examples or 1, heads or 1, q_len, k_len], padded as cuDNN's backward pass needs."""
+    *batch, kv_heads, group, q_len, k_len = call.shape
+    own = jax.eval_shape(lambda mask, cells: mask.allows(cells), call.mask, call.cells).shape
+    return (
+        math.prod(batch) if math.prod(own[:-4]) > 1 else 1,
+        kv_heads * group if math.prod(own[-4:-2]) > 1 else 1,
+        _even(q_len),
+        k_len + -k_len % _KEY_TILE,
     )
+
+
+def _attend(call: Call) -> Array:
+    """cuDNN masks with a finite number, so unread keys and empty rows are made harmless here."""
+    if _why_an_array(call):
+        return _with_array(call)
+    *batch, _, _, q_len, k_len = call.shape
+    reading, options = read(call.mask), dict[str, Any]()
+    if (window := reading.window) is not None:
+        options["is_causal"] = True  # without it, a window lets later keys through
+        if window.left < k_len - 1:
+            options["local_window_size"] = (window.left, 0)
+    if (n := reading.key_count()) is not None:
+        call = call.without_unread(kinds.Lengths(n).allows(call.cells))
+    elif window is None and (k_len % 2 or k_len % _KEY_TILE == _KEY_TILE // 2):
+        # Lengths hide the key that is added below. They also keep cuDNN before 9.26 on Hopper from
+        # reading the rest of a half-full tile, which gives a row of very low scores NaN in dq.
+        n = jnp.full((1,) * call.cells.rank, k_len, jnp.int32)
+    if n is not None:
+        n = jnp.broadcast_to(jnp.clip(n, 1, k_len), (*batch, 1, 1, 1, 1))
+        options["key_value_seq_lengths"] = n.reshape(-1)
+    return _fused(call, _even(q_len), _even(k_len), **options)
+
+
+def _with_array(call: Call) -> Array:
+    assert call.mask is not None
+    examples, heads, q_len, k_len = _array_shape(call)
+    allowed = call.mask.allows(call.cells)
+    reads = allowed.any(-1, keepdims=True)
+    batch = call.shape[:-4] if examples > 1 else (1,) * (call.cells.rank - 4)
+    shape = (*batch, *(call.shape[-4:-2] if heads > 1 else (1, 1)), *call.shape[-2:])
+    # Empty and padded rows read every key, and are cleared afterwards.
+    array = jnp.broadcast_to(allowed | ~reads, shape).reshape(examples, heads, *shape[-2:])
+    array = pad_axis(pad_axis(array, 3, k_len, False), 2, q_len, True)
+    window = read(call.mask).window
+    causal = window is not None and window.right == 0 and _is_square(call)
+    if causal:  # which lets it skip half of the tiles, and needs a square
+        q_len, array = k_len, pad_axis(array, 2, k_len, True)
+    output = _fused(call.without_unread(allowed), q_len, k_len, mask=array, is_causal=causal)
+    return jnp.where(reads[..., None], output, 0)
+
+
+def _fused(call: Call, q_len: int, k_len: int, **options: Any) -> Array:
+    q, k, v = (
+        pad_axis(fold(x), 2, length).swapaxes(1, 2)
+        for x, length in ((call.q, q_len), (call.k, k_len), (call.v, k_len))
+    )
+    output = jax.nn.dot_product_attention(
+        q, k, v, scale=call.scale, implementation="cudnn", **options
+    )
+    return unfold(output.swapaxes(1, 2), call.shape)

@@ -22,6 +22,7 @@ import jattn
 from jattn._check import cases
 from jattn._check.supervisor import MARK, Row
 from jattn._dispatch import choice
+from jattn._engine.constants import interprets
 
 REPEATS = 10
 TIMING_SECONDS = 0.4
@@ -33,7 +34,7 @@ PACKAGES = re.compile(r"jattn|jax.*|flax|numpy|libtpu|nvidia.(cudnn|cuda.nvcc|cu
 def describe() -> Row:
     """The machine, and for each backend and case why it does not run, or None."""
     found = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
-    device, backends = jax.devices()[0], [name for name in choice.BACKENDS if name != "reference"]
+    device, backends = jax.devices()[0], [name for name in choice.names() if name != "reference"]
     timed = cases.timed(_on_cpu())
     some = next(iter(timed.values()))
     machine = {
@@ -88,11 +89,7 @@ def _on_cpu() -> bool:
 
 def _dtype() -> np.dtype:
     """What this device's kernels are made for."""
-    return jnp.dtype("float32" if _on_cpu() and not _interprets() else "bfloat16")
-
-
-def _interprets() -> bool:
-    return os.environ.get("JATTN_INTERPRET") == "1"
+    return jnp.dtype("float32" if _on_cpu() and not interprets() else "bfloat16")
 
 
 def _explain(case: cases.Case, backend: str) -> jattn.Explanation:

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 
-from jattn._backends import cudnn, native, reference, tiled
+from jattn._backends import cudnn, native, reference, splash, tiled
 from jattn._core.checks import Shape
 from jattn._engine import sharding
 from jattn._engine.call import Backend, Call, Output
 from jattn._engine.device import Device, target
 from jattn._engine.kernel import Kernel
 from jattn._engine.online import Tiled
+from jattn._engine.opaque import Opaque
 
-BACKENDS: dict[str, Backend] = {"reference": reference, "tiled": tiled.BACKEND, "cudnn": cudnn}
+BACKENDS: dict[str, Backend] = {"reference": reference, "tiled": tiled.BACKEND}
+OPAQUE: dict[str, Callable[[], Opaque]] = {"cudnn": cudnn.record, "splash": splash.record}
 KERNELS: dict[str, Callable[[], Kernel]] = {"native": native.record}
 # In order of preference. A kernel of our own joins once it has passed on real hardware, and won.
-AUTO = ("cudnn", "native", "reference", "tiled")
+AUTO = ("cudnn", "splash", "native", "reference", "tiled")
 
 # On a CPU, building all scores at once beats the loop over tiles only while they stay in the
 # cache, and while there is too little to skip. On an accelerator it wins for as long as they fit.
@@ -33,45 +35,48 @@ class Choice(NamedTuple):
     reasons: dict[str, str]  # why each other backend does not run
 
 
+def names() -> list[str]:
+    return [*BACKENDS, *KERNELS, *OPAQUE]
+
+
 def check_name(name: Any) -> None:
-    known = ["auto", *BACKENDS, *KERNELS]
+    known = ["auto", *names()]
     if name not in known:
         raise ValueError(f"backend must be one of {', '.join(map(repr, known))}, got {name!r}.")
 
 
 def choose(name: str, call: Call, device: Device) -> Choice:
-    names = [*BACKENDS, *KERNELS]
     if any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(call) for n in x.shape):
         symbolic = "its tiles need sizes that are known, not symbolic"
         if name not in ("auto", "reference"):
             raise ValueError(_cannot(name, symbolic, "'auto' or 'reference'"))
-        return Choice("reference", reference, {x: symbolic for x in names if x != "reference"})
+        return Choice("reference", reference, {x: symbolic for x in names() if x != "reference"})
     if name == "auto":
         return _auto(call, device)
-    backend = BACKENDS.get(name) or Tiled(tiled.tile_for, (KERNELS[name](),), falls_back=False)
+    if name in KERNELS:
+        backend: Backend = Tiled(tiled.tile_for, (KERNELS[name](),), falls_back=False)
+    else:
+        backend = OPAQUE[name]() if name in OPAQUE else BACKENDS[name]
     if reason := backend.refusal(call, device):
         raise ValueError(_cannot(name, reason, "'auto' or 'tiled'"))
-    return Choice(name, backend, {x: f"backend={name!r} was asked for" for x in names if x != name})
+    return Choice(
+        name, backend, {x: f"backend={name!r} was asked for" for x in names() if x != name}
+    )
 
 
 def run(name: str, call: Call) -> Output:
     backend = choose(name, call, target(call)).backend
-
-    def on_shards(backend: Backend) -> Any:
-        return lambda call: sharding.on_shards(backend.run, call, call.cells.rank)
-
-    if name == "auto" and backend is cudnn:  # the arrays may yet turn out to be on the CPU
-        return lax.platform_dependent(
-            call,
-            cuda=on_shards(backend),
-            default=lambda call: on_shards(tiled.BACKEND)(call).astype(call.q.dtype),
-        )
-    return on_shards(backend)(call)
+    return sharding.on_shards(backend.run, call, call.cells.rank)
 
 
 def _auto(call: Call, device: Device) -> Choice:
     refusals = {name: backend.refusal(call, device) for name, backend in BACKENDS.items()}
     refusals["reference"] = _too_large_at_once(call, device.platform)
+    opaque = {name: record() for name, record in OPAQUE.items()}
+    for name, each in opaque.items():
+        refusals[name] = each.refusal(call, device) or each.drawback(call)
+    if device.platform != "tpu":  # its interpreter is for tests, not for speed
+        refusals["splash"] = refusals["splash"] or "auto takes it only on a TPU"
     kernels = []
     for name, record in KERNELS.items():
         kernel = record()
@@ -85,8 +90,8 @@ def _auto(call: Call, device: Device) -> Choice:
     name = next(each for each in AUTO if refusals[each] is None)
     reasons = {x: why or f"{name} is faster for this call" for x, why in refusals.items()}
     del reasons[name]
-    if name in BACKENDS and name not in ("reference", "tiled"):
-        return Choice(name, BACKENDS[name], reasons)
+    if name in opaque:
+        return Choice(name, replace(opaque[name], loops=tiled.BACKEND), reasons)
     choose_tile = _one_tile_if_small if name == "reference" else tiled.tile_for
     return Choice(name, Tiled(choose_tile, tuple(kernels)), reasons)
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.lax import PrecisionLike
 
+from jattn._backends import splash
 from jattn._core.checks import (
     INT32_MAX,
     Shape,
@@ -25,6 +26,7 @@ from jattn._core.dropout import Dropout
 from jattn._core.grid import Grid
 from jattn._dispatch import choice
 from jattn._engine.call import Call
+from jattn._engine.constants import Constants
 from jattn.functional import widen
 from jattn.masks._kinds import Mask, as_mask, depends_on_position
 from jattn.scores._kinds import ScoreMod, as_score_mod
@@ -49,6 +51,7 @@ class Options(struct.PyTreeNode):
     backend: str = struct.field(pytree_node=False)
     return_lse: bool = struct.field(pytree_node=False, default=False)
     # Not keywords of `attention`:
+    constants: Constants = struct.field(pytree_node=False, default=Constants())
     key_positions: Array | None = None  # a rolling cache holds its keys out of order
     seq_major: bool = struct.field(pytree_node=False, default=False)  # see Call
     k_scale: Array | None = None  # [..., kv_heads, k_len], for an int8 cache
@@ -100,6 +103,7 @@ class Options(struct.PyTreeNode):
             precision=_as_precision(precision),
             backend=backend,
             return_lse=bool(return_lse),
+            constants=splash.constants(backend, queries[-1], q_offset, score_mod),
         )
 
     def on_grid(self, q: Array, k: Array, v: Array) -> Call:
@@ -129,7 +133,8 @@ class Options(struct.PyTreeNode):
                 raise ValueError(
                     f"sinks must have shape ({grid.heads},), one per head, got {self.sinks.shape}."
                 )
-        aligned = self.key_positions is None and (self.q_offset is None or self.q_offset_is_zero)
+        lengths, in_order = (grid.q_len, grid.k_len), self.key_positions is None
+        aligned = in_order and (self.q_offset is None or self.q_offset_is_zero)
         draws = Grid((1,) * len(grid.batch), 1, 1, grid.q_len, grid.k_len)
         draws = draws if self.one_dropout_pattern else grid
         return Call(
@@ -144,11 +149,12 @@ class Options(struct.PyTreeNode):
             dropout=None if self.rng is None else Dropout.draw(self.rng, self.dropout_rate, draws),
             scale=q.shape[-1] ** -0.5 if scale is None else scale,
             precision=self.precision,
-            aligned_at=(grid.q_len, grid.k_len) if aligned else None,
+            aligned_at=lengths if aligned else None,
             k_scale=None if self.k_scale is None else self.k_scale[..., None, None, :],
             v_scale=None if self.v_scale is None else self.v_scale[..., None, None, :],
             with_lse=self.return_lse,
             seq_major=self.seq_major,
+            constants=self.constants._replace(lengths=lengths if in_order else None),
         )
 
     def placed(self, q_len: int) -> Array | None:

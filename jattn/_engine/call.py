@@ -11,6 +11,7 @@ from jax.lax import PrecisionLike
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
 from jattn._core.grid import Cells, grid_shape
+from jattn._engine.constants import Constants
 from jattn._engine.device import Device
 from jattn.functional import attention_scores
 from jattn.masks._kinds import Dense, Mask, intersect
@@ -54,11 +55,19 @@ class Call(struct.PyTreeNode):
     )
     # A hint that changes no value: q, k, v and the output lie in memory as [..., seq, heads, d].
     seq_major: bool = struct.field(pytree_node=False, default=False)
+    constants: Constants = struct.field(pytree_node=False, default=Constants())
 
     @property
     def aligned(self) -> bool:
         """Is a cell's index known to be its position? A tile or a device's share is not aligned."""
         return self.aligned_at == self.shape[-2:]
+
+    @property
+    def known_offset(self) -> int | None:
+        """How far each query stands from the key of its index, if that is known like `aligned`."""
+        if self.aligned:
+            return 0
+        return self.constants.offset if self.constants.lengths == self.shape[-2:] else None
 
     @property
     def shape(self) -> Shape:

@@ -17,7 +17,7 @@ from jattn.masks._kinds import And
 
 # The fields of a call that are not options. A kernel judges `precision` in its own limits.
 _ALWAYS = ("q", "k", "v", "cells", "mask", "score_mod", "scale", "precision", "aligned_at")
-_HINTS = ("seq_major",)
+_HINTS = ("seq_major", "constants")
 
 
 @dataclass(frozen=True)

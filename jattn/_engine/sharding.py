@@ -17,6 +17,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
 from jattn._core.squeezed import Squeezed
+from jattn._engine.fine_mesh import on_fine_mesh
 
 Axes = tuple[tuple[str, ...], ...]
 """For each axis of the grid, the axes of the mesh that split it."""
@@ -89,10 +90,10 @@ def partitioned(
         return fn(*map(lax.expand_dims, squeezed, added))
 
     def partition(mesh: Any, squeezed: Any, results: Any) -> tuple[Any, ...]:
-        specs = [list(getattr(x.sharding, "spec", ())) for x in squeezed]
+        mesh, specs = on_fine_mesh(mesh, squeezed)
         for entries, missing in zip(specs, added, strict=True):
             for axis in missing:
-                entries.insert(axis, None)
+                entries.insert(axis, ())
         axes = _axes_in_use([x.shape for x in arrays], specs, mesh, rank)
 
         def local(*shards: Array) -> list[Array]:
@@ -123,7 +124,9 @@ def partitioned(
 
     rule = f"{', '.join(map(factors, arrays, added))} -> {', '.join(map(factors, results))}"
     split = custom_partitioning(lambda *xs: jax.jit(restored)(*xs))  # jit hides its constants
-    split.def_partition(partition, sharding_rule=rule, need_replication_factors=tuple(whole))
+    split.def_partition(
+        partition, sharding_rule=rule, need_replication_factors=tuple(whole), decode_shardings=False
+    )
     return lambda *xs: split(*(Squeezed(x).data for x in xs))
 
 

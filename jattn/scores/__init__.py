@@ -9,11 +9,12 @@ They are pytrees, and their arrays get gradients without a [q_len, k_len] array 
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jattn._core.checks import as_array, check_count, check_floating, concrete
@@ -35,6 +36,8 @@ def soft_cap(cap: ArrayLike) -> ScoreMod:
         raise ValueError(
             f"soft_cap takes one positive, finite number, got {cap}. For no cap, leave it out."
         )
+    if isinstance(cap, int | float):  # it stays one under `jit`, where splash needs its value
+        return SoftCap(cast(Array, float(min(cap, 1e38))))
     return SoftCap(array if jnp.issubdtype(array.dtype, jnp.floating) else widen(array))
 
 

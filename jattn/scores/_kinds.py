@@ -14,7 +14,7 @@ from jattn._core.user_function import UserFunction, type_of
 from jattn.functional import widen
 
 # Beyond these, score / cap or its derivative leaves float32. Within float32, nothing more changes.
-_CAPS = 2.0**-60, 2.0**80
+CAPS = 2.0**-60, 2.0**80
 
 
 class ScoreMod(struct.PyTreeNode):
@@ -54,7 +54,7 @@ class SoftCap(ScoreMod):
     cap: Array
 
     def on_grid(self, grid: Grid) -> ScoreMod:
-        return self.replace(cap=grid.shared(jnp.clip(abs(widen(self.cap)), *_CAPS)))
+        return self.replace(cap=grid.shared(jnp.clip(abs(widen(self.cap)), *CAPS)))
 
     def modify(self, scores: Array, cells: Cells) -> Array:
         cap = self.cap.astype(scores.dtype)

@@ -9,6 +9,7 @@ from tests.support import oracle
 from tests.support.problems import Problem, normal
 
 SUITABLE = {"dtype": jnp.bfloat16, "d_k": 16, "d_v": 16, "q_len": 17, "q_offset": None}
+HALF = {"dtype": np.float16}  # in which it takes no mask array
 Q, K, V = normal(0, 3, 2, 4, 10, 8, dtype=jnp.bfloat16)
 
 
@@ -23,6 +24,12 @@ Q, K, V = normal(0, 3, 2, 4, 10, 8, dtype=jnp.bfloat16)
         {"mask": ("window", 0, 0), "kv_heads": 1},
         {"mask": "lengths", "q_len": 11, "batch": 40},
         {"mask": ("&", "lengths", ("&", "causal", "lengths")), "batch": 40},
+        # As an array:
+        {"mask": "causal", "q_len": 11, "q_offset": np.array([-4, 6])},
+        {"mask": ("&", ("window", 3, 1), "lengths")},
+        {"mask": ("&", ("&", "segments", ("window", 3, 0)), "padding")},
+        {"mask": ("&", "array", "matrix"), "q_len": 11, "q_offset": 0},
+        {"mask": ("|", ("~", ("window", None, 4)), ("&", "from_fn", "padding")), "kv_heads": 1},
     ],
     ids=str,
 )
@@ -40,12 +47,12 @@ def test_matches_the_oracle(options):
         ({"dtype": np.float32}, "bfloat16"),
         ({"d_k": 136, "d_v": 136}, "up to 128"),
         ({"d_v": 8}, "equal to d_v"),
-        ({"mask": "causal", "q_len": 11, "q_offset": 6}, "as many queries"),
-        ({"mask": "causal", "q_offset": 1}, "no q_offset"),
-        ({"mask": ("window", 3, 1)}, "end at the query"),
-        ({"mask": ("&", ("window", 3, 0), "lengths")}, "rows empty"),
-        ({"mask": "padding"}, "only causal"),
-        ({"mask": "array"}, "only causal"),
+        (HALF | {"mask": "causal", "q_len": 11, "q_offset": 6}, "as many queries"),
+        (HALF | {"mask": "causal", "q_offset": 1}, "no q_offset"),
+        (HALF | {"mask": ("window", 3, 1)}, "end at the query"),
+        (HALF | {"mask": ("&", ("window", 3, 0), "lengths")}, "rows empty"),
+        (HALF | {"mask": "padding"}, "only causal"),
+        (HALF | {"mask": "array"}, "only causal"),
         ({"bias": (0, 0, 1, 1)}, "no bias"),
         ({"modifiers": ("cap",)}, "no score_mod"),
         ({"sinks": True}, "no sinks"),
@@ -57,6 +64,51 @@ def test_refuses_what_it_might_get_wrong(options, reason):
     assert reason in problem.run(problem.arrays, jattn.explain).reasons["cudnn"]
     with pytest.raises(ValueError, match=reason):
         problem.run(problem.arrays, backend="cudnn")
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize(
+    ("q", "k_len", "mask", "reason"),
+    [
+        ((65_535, 1, 4), 4, None, None),
+        ((65_536, 1, 4), 4, None, "at most 65,535 examples"),
+        ((4, 3, 8192), 8192, masks.padding(np.ones((4, 8192), bool)), None),
+        ((5, 3, 8192), 8192, masks.padding(np.ones((5, 8192), bool)), "640.0 MiB"),
+        ((5, 3, 8192), 8192, masks.padding(np.ones((1, 8192), bool)), None),
+        ((2, 3, 8), 128, masks.padding(np.ones((2, 128), bool)), None),
+        ((2, 3, 8), 130, masks.padding(np.ones((2, 130), bool)), "part of a cache"),
+    ],
+)
+def test_auto_takes_it_up_to_its_limits(q, k_len, mask, reason):
+    q, k = (jax.ShapeDtypeStruct((*q[:2], n, 8), jnp.bfloat16) for n in (q[2], k_len))
+    plan = jattn.explain(q, k, k, mask=mask)
+    assert reason in plan.reasons["cudnn"] if reason else plan.backend == "cudnn"
+
+
+@pytest.mark.usefixtures("cudnn_values")
+def test_examples_that_vmap_adds_count_toward_the_limit():
+    q = normal(0, 256, 256, 1, 2, 8, dtype=jnp.bfloat16)
+
+    def gradient(backend):
+        def loss(q):
+            return jattn.attention(q, q, q, backend=backend).astype("f4").sum()
+
+        return jax.jit(jax.vmap(jax.grad(loss)))(q)
+
+    oracle.assert_close(gradient("auto"), gradient("reference"), jnp.bfloat16)
+    with pytest.raises(ValueError, match="65,535"):
+        gradient("cudnn")
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize("mask", [None, "matrix"])
+def test_very_low_scores_beside_a_half_full_tile(mask):
+    problem = Problem(mask, **SUITABLE | {"k_len": 64, "scale": 1.0, "q_offset": 0})
+    problem.arrays["q"][..., 0], problem.arrays["k"][..., 0] = 1, -128
+    gradients = problem.solve(backend="cudnn")[1]
+    wanted = problem.expected()[1]["q"]
+    # In the first feature, 128 times the rounding error stands in place of 0.
+    oracle.assert_close(gradients["q"][..., 1:], wanted[..., 1:], jnp.bfloat16)
 
 
 def loss(backend):
@@ -99,21 +151,23 @@ def test_other_derivatives_point_to_tiled(derivative):
 
 @pytest.mark.usefixtures("cudnn_lowering")
 @pytest.mark.parametrize(
-    ("mask", "mask_type", "keys"),
+    ("mask", "mask_type", "keys", "dense"),
     [
-        (None, "NO_MASK", 0),
-        (masks.causal(), "CAUSAL", 0),
-        (masks.window(3), "CAUSAL", 4),
-        (masks.lengths([3, 5]), "PADDING", 0),
-        (masks.causal() & masks.lengths([3, 5]), "PADDING_CAUSAL", 0),
+        (None, "NO_MASK", 0, False),
+        (masks.causal(), "CAUSAL", 0, False),
+        (masks.window(3), "CAUSAL", 4, False),
+        (masks.lengths([3, 5]), "PADDING", 0, False),
+        (masks.causal() & masks.lengths([3, 5]), "PADDING_CAUSAL", 0, False),
+        (masks.padding(np.ones((2, 10), bool)), "NO_MASK", 0, True),
+        (masks.window(3) & masks.segments(np.ones((2, 10), int)), "CAUSAL", 0, True),
     ],
 )
-def test_auto_lowers_to_the_right_call(mask, mask_type, keys):
+def test_auto_lowers_to_the_right_call(mask, mask_type, keys, dense):
     attend = jax.jit(jax.value_and_grad(lambda q: jattn.attention(q, K, V, mask=mask).sum()))
     text = attend.trace(Q).lower(lowering_platforms=("cuda",)).as_text().replace("\\22", "")
     calls = [line for line in text.splitlines() if "@__cudnn$fmha" in line]
     assert len(calls) == 2
     assert all(f"mask_type: {mask_type}," in line for line in calls)
     assert all(f"sliding_window_length: {keys}," in line for line in calls)
-    assert "10x10x" not in text, "nothing dense is built"
+    assert ("10x10x" in text) == dense
     assert "__cudnn" not in attend.trace(Q).lower(lowering_platforms=("cpu",)).as_text()

@@ -39,7 +39,7 @@ def test_native_is_what_auto_runs_on_a_cpu_and_never_falls_back(native):
 def test_on_an_accelerator_auto_uses_plain_xla_while_the_scores_fit(length, backend):
     q = jax.ShapeDtypeStruct((4, 8, length, 64), np.float32)
     call = jax.eval_shape(Options.of((4, length)).on_grid, q, q, q)
-    assert choice.choose("auto", call, Device("tpu", "TPU v5 lite")).name == backend
+    assert choice.choose("auto", call, Device("tpu", "TPU v3")).name == backend
     assert accelerator_tile(call) == (4, 8, 1, 1024, 1024)
 
 

@@ -1,0 +1,99 @@
+"""A mask as splash takes it: a band around the diagonal, and one segment id for each token."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jattn._engine.call import Call
+from jattn.masks import _kinds as kinds
+from jattn.masks._reading import read
+
+
+class Band(NamedTuple):
+    """Query i reads no key outside `i + first ... i + last`."""
+
+    first: int
+    last: int
+    q_len: int
+    k_len: int
+
+    @property
+    def is_empty(self) -> bool:
+        return self.first >= self.k_len or self.last <= -self.q_len
+
+
+class Segments(NamedTuple):
+    """Each array is [examples, length]."""
+
+    ids: tuple[Array, Array] | None  # of queries and keys; -1 for a key that is not valid
+    reads: Array  # whether a query has a key
+    read: Array  # whether a key has a query
+
+
+def band_of(call: Call) -> Band:
+    q_len, k_len = call.shape[-2:]
+    left = right = kinds.UNBOUNDED * 2
+    for each in read(call.mask).intervals:
+        if isinstance(each, kinds.Window):
+            left, right = min(left, each.left), min(right, each.right)
+        elif isinstance(each, kinds.Chunked):  # its segment ids do the rest
+            left, right = min(left, each.size - 1), 0
+    offset = call.known_offset or 0
+    first, last = (min(max(x, -q_len), k_len) for x in (offset - left, offset + right))
+    return Band(first, last, q_len, k_len)
+
+
+def segments_of(call: Call, band: Band, always: bool) -> Segments:
+    """In memory linear in length. There are ids if the mask needs them, or if `always`."""
+    queries, keys = (jnp.arange(n, dtype=jnp.int32) for n in call.shape[-2:])
+
+    def rows(x: Array, length: int) -> Array:
+        x = x.reshape(*x.shape[:-4], -1)
+        return jnp.broadcast_to(x, (*call.shape[:-4], length)).reshape(-1, length)
+
+    valid, pairs = [], []
+    for each in () if call.mask is None else call.mask.parts():
+        if isinstance(each, kinds.Segments):
+            pairs.append((each.q_ids, each.k_ids))
+        elif isinstance(each, kinds.Chunked):
+            pairs.append((call.cells.query // each.size, call.cells.key // each.size))
+        elif not isinstance(each, kinds.Window):
+            valid.append(rows(each.allows(call.cells), band.k_len))
+    labels = [jnp.hstack([rows(q, band.q_len), rows(k, band.k_len)]) for q, k in pairs]
+    everything = rows(jnp.zeros((1,) * call.cells.rank, jnp.int32), band.q_len + band.k_len)
+    q_ids, k_ids = jnp.split(jax.vmap(_number)(labels) if labels else everything, [band.q_len], 1)
+    for each in valid:
+        k_ids = jnp.where(each, k_ids, -1)
+
+    spans = (queries + band.first, queries + band.last), (keys - band.last, keys - band.first)
+    if pairs or valid:
+        finds = jax.vmap(_finds, (0, None, 0))
+        return Segments(
+            (q_ids, k_ids), finds(q_ids, spans[0], k_ids), finds(k_ids, spans[1], q_ids)
+        )
+    reads, is_read = (
+        ((first < others) & (last >= 0))[None]
+        for (first, last), others in zip(spans, (band.k_len, band.q_len), strict=True)
+    )
+    return Segments((q_ids, k_ids) if always else None, reads, is_read)
+
+
+def _number(labels: list[Array]) -> Array:
+    """Ids from 0 up that are equal just where all the labels are."""
+    order = jnp.lexsort(labels)
+    changes = jnp.stack([x[order][1:] != x[order][:-1] for x in labels]).any(0)
+    ids = jnp.cumulative_sum(changes, dtype=jnp.int32, include_initial=True)
+    return jnp.zeros_like(ids).at[order].set(ids)
+
+
+def _finds(ids: Array, span: tuple[Array, Array], others: Array) -> Array:
+    """For each id, does one of `others` within its span have it too?"""
+    # Sorted by id and then place, those that it finds lie between the two ends of its span.
+    n, m = len(ids), len(others)
+    places = jnp.concatenate([span[0], jnp.arange(m, dtype=jnp.int32), span[1]])
+    order = jnp.lexsort((places, jnp.concatenate([ids, others, ids])))
+    passed = jnp.cumsum((order >= n) & (order < n + m), dtype=jnp.int32)
+    passed = jnp.zeros_like(passed).at[order].set(passed)
+    return passed[n + m :] > passed[:n]

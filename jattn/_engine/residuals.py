@@ -1,0 +1,81 @@
+"""The two passes of a kernel that offers only `jax.vjp`, with what they share laid on the grid.
+
+What `jax.vjp` saves has no layout by which to shard or batch it. But most of it is the inputs
+again, or is quickly made from them. The kernel's own work is what depends on both q and k: its
+output and its log-sum-exp. Only that is saved.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from jattn._engine.call import Call
+
+
+def inputs_of(call: Call) -> dict[str, Array]:
+    """The arrays that such a kernel has gradients for."""
+    names = ("q", "k", "v") if call.sinks is None else ("q", "k", "v", "sinks")
+    return {name: getattr(call, name) for name in names}
+
+
+def pull_back(attend: Callable[[Call], Array], call: Call) -> tuple[Array, Any]:
+    return jax.vjp(lambda inputs: attend(call.replace(**inputs)), inputs_of(call))
+
+
+class Passes(NamedTuple):
+    """Attributes:
+    attend: the output on the grid, from a call whose inputs are whole along the batch axes.
+    heads_axis: where the heads lie in a saved array of some rank. The examples come first.
+    """
+
+    attend: Callable[[Call], Array]
+    heads_axis: Callable[[int], int]
+
+    def forward(self, call: Call) -> list[Array]:
+        """The output, then what is saved."""
+        traced, _, saved = self._trace(call)
+        results = _evaluate(traced, [0, *saved], call)
+        for i, x in enumerate(results[1:], 1):
+            x = jnp.moveaxis(x, self.heads_axis(x.ndim), 1)
+            assert x.shape[:2] == (math.prod(call.shape[:-4]), math.prod(call.shape[-4:-2]))
+            results[i] = x.reshape(*call.shape[:-2], 1, 1, *x.shape[2:])
+        return results
+
+    def backward(self, call: Call, arrays: Sequence[Array], d_output: Array) -> dict[str, Array]:
+        traced, tree, saved = self._trace(call)
+        others = [i for i in range(1, len(traced.out_avals)) if i not in saved]
+        leaves = dict(zip(others, _evaluate(traced, others, call), strict=True))
+        for i, x in zip(saved, arrays, strict=True):
+            x = x.reshape(math.prod(call.shape[:-4]), -1, *x.shape[call.cells.rank :])
+            leaves[i] = jnp.moveaxis(x, 1, self.heads_axis(x.ndim))
+        return tree.unflatten([leaves[i] for i in sorted(leaves)])(d_output)[0]
+
+    def _trace(self, call: Call) -> tuple[Any, Any, list[int]]:
+        """Gives the output and the pullback's leaves. Then its tree, and which results to save."""
+        trees = []
+
+        def run(call: Call) -> list[Array]:
+            output, pullback = pull_back(self.attend, call)
+            leaves, tree = jax.tree.flatten(pullback)
+            trees.append(tree)
+            return [output, *leaves]
+
+        traced = jax.make_jaxpr(run)(call)
+        results = range(len(traced.out_avals))
+
+        def needs_q_and_k(result: int) -> bool:
+            return all(dce_jaxpr(traced.jaxpr, [i == result for i in results])[1][:2])
+
+        return traced, trees[0], list(filter(needs_q_and_k, results[1:]))
+
+
+def _evaluate(traced: Any, wanted: list[int], call: Call) -> list[Array]:
+    """Some results of a trace, without the work that only the others need."""
+    used = [i in wanted for i in range(len(traced.out_avals))]
+    jaxpr, _ = dce_jaxpr(traced.jaxpr, used, instantiate=True)
+    return list(jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(call)))
