@@ -1,10 +1,12 @@
-# Each target sets up what it needs in $(VENV). ARGS goes to the command that the target runs.
+# Each target sets up what it needs in $(VENV). ARGS goes to the command that the target runs,
+# and PINS, such as jax==0.11.2, to pip.
 PYTHON ?= python3
 VENV ?= .venv
+PINS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: train test test-devices test-slow test-peers lint benchmark
+.PHONY: train test test-devices test-slow test-peers test-compiled lint benchmark
 
 train: $(VENV)/.has-plot
 	$(BIN)/python -m train $(ARGS)
@@ -13,13 +15,16 @@ test: $(VENV)/.has-test
 	JAX_PLATFORMS=cpu $(PYTEST) -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-devices: $(VENV)/.has-test
-	JAX_PLATFORMS=cpu JAX_NUM_CPU_DEVICES=4 $(PYTEST) tests/devices $(ARGS)
+	$(PYTEST) tests/devices $(ARGS)
 
 test-slow: $(VENV)/.has-test
 	JAX_PLATFORMS=cpu $(PYTEST) tests/slow $(ARGS)
 
 test-peers: $(VENV)/.has-test $(VENV)/.has-peers
 	JAX_PLATFORMS=cpu $(PYTEST) tests/peers $(ARGS)
+
+test-compiled: $(VENV)/.compiles-for-gpus
+	JAX_PLATFORMS=cpu $(PYTEST) tests/compiled $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check
@@ -34,5 +39,11 @@ $(BIN)/python:
 
 # One stamp per extra. Installing also builds the C++ kernel.
 $(VENV)/.has-%: pyproject.toml setup.py $(wildcard jattn/_backends/native/src/*) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	@touch $@
+
+# Enough to compile for a GPU: no driver, cuDNN or cuBLAS.
+$(VENV)/.compiles-for-gpus: $(VENV)/.has-test
+	$(BIN)/python -m pip install --quiet nvidia-cuda-nvcc \
+		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 	@touch $@

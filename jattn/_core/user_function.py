@@ -76,7 +76,8 @@ class UserFunction:
         dtypes: list[Any] = [None]
         if takes_score:  # only the backend knows which it will compute in
             dtypes = list({jnp.dtype("float32"): 0, jax.dtypes.canonicalize_dtype(float): 0})
-        traces, constants = {}, []
+        traces = {}
+        constants: list[Any] = []
         # With no mesh in it, a trace can run on any device's share.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             for dtype in dtypes:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ class Tiled:
             needs = dict(zip(moving, map(Wanted, shapes), strict=True))
             wanted = jax.tree.unflatten(tree, [needs.get(i, False) for i in range(count)])
             gradients = kernel.backward(jax.tree.unflatten(tree, xs[:count]), wanted, *xs[count:])
-            leaves = tree.flatten_up_to(gradients)
+            leaves = cast(Any, tree).flatten_up_to(gradients)
             return [leaves[i] for i in moving]
 
         able = [each for each in reversed(self.kernels) if fields <= set(each.gradients)]

@@ -56,17 +56,20 @@ class Reading:
 
 def read(mask: Mask | None) -> Reading:
     """`mask` is on the grid. Types must match exactly, as a subclass may mean something else."""
-    intervals, valid, arrays, rest, segments = [], [], [], [], None
+    intervals, rest, segments = [], [], None
+    flags: list[Array] = []
     for term in _terms(mask):
         if type(term) in (kinds.Window, kinds.TracedWindow, kinds.Chunked) or _is_prefix(term):
             intervals.append(term)
         elif type(term) is kinds.Dense or type(term) is kinds.Padding:
-            (valid if term.array.shape[-2] == 1 else arrays).append(term.array)
+            flags.append(term.array)
         elif type(term) is kinds.Segments and segments is None:
             segments = term
         else:
             rest.append(term)
-    return Reading(tuple(intervals), tuple(valid), segments, tuple(arrays), kinds.intersect(*rest))
+    valid = tuple(x for x in flags if x.shape[-2] == 1)
+    arrays = tuple(x for x in flags if x.shape[-2] > 1)
+    return Reading(tuple(intervals), valid, segments, arrays, kinds.intersect(*rest))
 
 
 def _terms(mask: Mask | None) -> Iterator[Mask]:
