@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jattn import convert
+from jattn import attention, convert
 from tests.support.checkpoints import (
     HEADS,
     LLAMA,
@@ -57,3 +57,11 @@ def test_cross_attention_needs_its_context(tmp_path):
     assert_computes(cross, expected, cross(context, method="project_context"))
     with pytest.raises(ValueError, match="cross-attention"):
         cross(X)
+
+
+def test_methods_that_take_no_mask_get_none(gated):
+    q, k, v = gated(X, method="project_heads")
+    y = gated(attention(q, k, v, mask=gated.mask), X, method="project_output")
+    np.testing.assert_allclose(y, gated(X), atol=1e-5)
+    cache = gated(batch=1, capacity=len(X), method="init_cache")
+    np.testing.assert_allclose(gated(X[None], cache, method="decode")[0][0], y, atol=1e-5)

@@ -41,7 +41,8 @@ def build(folder, model_type, options):
         is_table = "relative_attention_bias" in name or "sinks" in name
         torch.nn.init.normal_(parameter, float(is_scale), 1 if is_table else 0.17)
         parameter.data = parameter.data.bfloat16().float()
-    copy.deepcopy(model).bfloat16().save_pretrained(folder, max_shard_size="40KB")
+    copy.deepcopy(model).bfloat16().save_pretrained(folder, max_shard_size="20KB")
+    assert not (folder / "model.safetensors").exists()
     (folder / "config.json").write_text(typed)
     return model
 

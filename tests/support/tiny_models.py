@@ -55,7 +55,12 @@ def _rope(kind, **options):
         {"original_max_position_embeddings": 64} if kind != "linear" else {}
     )
     scaling = {"rope_type": kind} | stretch | options
-    return {"rope_theta": 500.0, "rope_scaling": scaling, "max_position_embeddings": 256}
+    return {
+        "rope_theta": 500.0,
+        "rope_scaling": scaling,
+        "max_position_embeddings": 256,
+        "head_dim": 16,
+    }
 
 
 def _longrope(original_length, name="longrope", **options):
