@@ -33,7 +33,8 @@ class Norm:
     epsilon: float = struct.field(pytree_node=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon) * self.scale
+        unit = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon)
+        return unit * self.scale[None, None]
 
 
 @struct.dataclass
