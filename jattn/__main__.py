@@ -103,7 +103,9 @@ def main(argv: list[str] | None = None) -> int:
         return 1
     if unknown := [name for name in args.backends if name not in plan["values"]]:
         parser.error(f"no backend {unknown[0]!r} to check: choose from {', '.join(plan['values'])}")
-    report.content |= {key: plan[key] for key in ("machine", "dtype", "timed_shape", "auto")}
+    report.content |= {
+        key: plan[key] for key in ("machine", "dtype", "interpreted", "timed_shape", "auto")
+    }
     report.save()
     for key, value in plan["machine"].items():
         print(f"{key:<10}{value}")
@@ -112,11 +114,14 @@ def main(argv: list[str] | None = None) -> int:
     able = [name for name in backends if not all(plan["values"][name].values())]
     with tempfile.TemporaryDirectory(prefix="jattn-") as folder:
         job = {"seconds": args.timeout, "folder": folder}
+        if plan["interpreted"]:
+            print("\nJATTN_INTERPRET=1: Pallas kernels are interpreted, and nothing is timed.")
         print(f"\nValues and gradients in {plan['dtype']} against reference,", end=" ")
         print(f"{plan['repeats']} runs each", flush=True)
         for name in backends:
             _run("values", name, plan["values"][name], report, **job)
-        if not args.no_speed and (right := [x for x in able if x not in report.failing()]):
+        right = [name for name in able if name not in report.failing()]
+        if right and not args.no_speed and not plan["interpreted"]:
             print(f"\nSpeed at {plan['timed_shape']}")
             print(_LINE.format("", "", "forward ms  with backward ms   x tiled"), flush=True)
             for name in right:

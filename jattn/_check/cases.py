@@ -1,7 +1,7 @@
 """The calls on which a machine's backends are checked and timed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -30,6 +30,11 @@ class Case:
     def lengths(self) -> np.ndarray:
         """The first example is whole, and the last has less than half of its keys."""
         return np.linspace(self.k_len, self.k_len * 3 // 7, self.batch).astype(np.int32)
+
+    def smaller(self) -> "Case":
+        """For an interpreter, which is far slower than a device."""
+        q_len, k_len = max(self.q_len // 4, 1), self.k_len // 4
+        return replace(self, heads=2, kv_heads=1, q_len=q_len, k_len=k_len)
 
     def documents(self) -> np.ndarray:
         """About seven to an example, ending at different places in each."""

@@ -24,7 +24,7 @@ from jattn._check.supervisor import MARK, Row
 from jattn._dispatch import choice
 from jattn._engine.constants import interprets
 
-REPEATS = 10
+REPEATS = 2 if interprets() else 10
 TIMING_SECONDS = 0.4
 # As shares of the largest right value: a few roundings of the inputs' type.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
@@ -50,6 +50,7 @@ def describe() -> Row:
         "machine": machine,
         "dtype": _dtype().name,
         "repeats": REPEATS,
+        "interpreted": interprets(),
         "timed_shape": some.shapes()["q"],
         "auto": {name: _explain(case, "auto").backend for name, case in timed.items()},
         **{
@@ -61,7 +62,7 @@ def describe() -> Row:
 
 def values(backend: str, name: str, folder: Path) -> Row:
     """The largest error in the output and the gradients, over several runs of one program."""
-    case = cases.CHECKS[name]
+    case = cases.CHECKS[name].smaller() if interprets() else cases.CHECKS[name]
     inputs = case.draw(_dtype())
     expected = _expected(case, inputs, folder / f"{name}.npz")
     run = jax.jit(partial(case.with_gradients, backend=backend))

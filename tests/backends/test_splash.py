@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pallas_tpu
 
 import jattn
 from jattn import masks, scores
+from jattn._backends.splash import adapter
+from jattn._core.grid import ungroup_heads
+from jattn._dispatch.options import Options
 from tests.backends import test_conformance as conformance
 from tests.backends import test_edge_cases as edge_cases
 from tests.support import layers, oracle
@@ -79,6 +83,25 @@ def test_chunks_with_an_offset_and_a_flag_per_key(splash):
     query, key = problem.query, problem.key
     problem.allowed = (key <= query) & (key // 4 == query // 4) & flags
     problem.check(problem.poisoned(), backend=splash)
+
+
+def test_no_race_and_no_read_of_unwritten_memory(capfd):
+    """In the interpreter that models a TPU's memory, which fills fresh memory with NaN."""
+    problem = Problem(("&", "causal", "segments"), batch=1, q_offset=0, **SEVERAL_BLOCKS)
+    checking = pallas_tpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
+
+    def attend(q, k, v, **options):
+        call = Options.of((1, problem.q_len), **options).on_grid(q, k, v)
+        return ungroup_heads(adapter.attend(call, checking))
+
+    problem.check(problem.poisoned(), attention=attend)
+    assert "RACE" not in capfd.readouterr().out
+
+
+def test_auto_does_without_it_in_64_bit_mode():
+    q = jax.ShapeDtypeStruct((1, 1024, 64), jnp.float32)
+    with jax.enable_x64(), pretend("TPU v5 lite", "tpu"):
+        assert "64-bit" in jattn.explain(q, q, q).reasons["splash"]
 
 
 def test_each_cap_and_offset_is_its_own(splash):

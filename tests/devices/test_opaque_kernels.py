@@ -1,5 +1,7 @@
 """cuDNN, through JAX's own partitioner, and splash, interpreted, on every kind of mesh."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,3 +168,9 @@ def test_the_training_step_lowers_for_four_tpus_with_splash_in_it():
     calls = [line for line in text.splitlines() if "@tpu_custom_call" in line]
     assert len(calls) == 3
     assert all("tensor<2x2x1280x64xbf16>" in line for line in calls), "two examples on each"
+
+
+def test_splash_trades_the_sequence_for_heads(splash):
+    sizes = {"heads": 4, "kv_heads": 4, "q_len": 12, "k_len": 20, "batch": 1}
+    attention = partial(jattn.parallel.attention, mesh=mesh_of("explicit", x=4), seq_axis="x")
+    Problem("causal", ("cap",), q_offset=8, **sizes).check(attention=attention, backend=splash)

@@ -4,6 +4,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.export import is_symbolic_dim
@@ -46,7 +47,7 @@ def record() -> Opaque:
 def constants(backend: str, q_len: int, q_offset: Any, score_mod: Any) -> Constants:
     """From a caller's own values."""
     offset = int(q_offset) if isinstance(q_offset, Integral) and q_offset else None
-    parts, cap = () if score_mod is None else score_mod.parts(), None
+    parts, cap = [] if score_mod is None else list(score_mod.parts()), None
     if [type(each) for each in parts] == [SoftCap] and isinstance(parts[0].cap, float):
         cap = min(max(abs(parts[0].cap), CAPS[0]), CAPS[1])
     long = backend == "auto" and not is_symbolic_dim(q_len) and q_len >= AUTO_LENGTH
@@ -63,6 +64,8 @@ def _device_refusal(device: Device) -> str | None:
 
 def _limits(call: Call) -> str | None:
     reading = read(call.mask)
+    if jax.enable_x64.value:
+        return "JAX cannot lower it in 64-bit mode (jax_enable_x64)"
     if not call.q.dtype == call.k.dtype == call.v.dtype:
         return "it takes q, k and v all in bfloat16 or all in float32"
     if max(call.q.shape[-1], call.v.shape[-1]) > 256:

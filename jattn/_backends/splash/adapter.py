@@ -1,5 +1,7 @@
 """Calls splash attention at any length, and keeps it from empty rows and unread keys."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,7 +15,7 @@ BLOCKS = (512, 256, 128)
 _WIDTH_STEP = 64
 
 
-def attend(call: Call, interpret: bool) -> Array:
+def attend(call: Call, interpret: Any) -> Array:
     (q_block, q_len), (k_block, k_len) = map(_block_and_length, call.shape[-2:])
     band = band_of(call)
     # Padded keys are hidden by their segment ids, unless the band already ends before them.

@@ -64,8 +64,8 @@ def segments_of(call: Call, band: Band, always: bool) -> Segments:
     labels = [jnp.hstack([rows(q, band.q_len), rows(k, band.k_len)]) for q, k in pairs]
     everything = rows(jnp.zeros((1,) * call.cells.rank, jnp.int32), band.q_len + band.k_len)
     q_ids, k_ids = jnp.split(jax.vmap(_number)(labels) if labels else everything, [band.q_len], 1)
-    for each in valid:
-        k_ids = jnp.where(each, k_ids, -1)
+    for flags in valid:
+        k_ids = jnp.where(flags, k_ids, -1)
 
     spans = (queries + band.first, queries + band.last), (keys - band.last, keys - band.first)
     if pairs or valid:
