@@ -34,7 +34,9 @@ def from_segments(ids: ArrayLike) -> jax.Array:
     ids = _per_token("ids", as_integers("ids", ids))
     axis = ids.ndim - 1
     # zeros_like carries the sharding of ids, which sorting them together needs.
-    index = jnp.zeros_like(ids, jnp.int32) + jnp.arange(ids.shape[-1], dtype=jnp.int32)
+    index = (
+        jnp.zeros_like(ids, jnp.int32) + jnp.arange(ids.shape[-1], dtype=jnp.int32)[(None,) * axis]
+    )
     grouped, origin = lax.sort((ids, index), dimension=axis, num_keys=2)
     starts_document = grouped != jnp.roll(grouped, 1, axis)
     start = lax.cummax(jnp.where(starts_document, index, 0), axis)

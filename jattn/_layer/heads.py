@@ -4,6 +4,7 @@ NaN or overflow in masked padding would reach the parameters' gradients, as 0 * 
 go through each step as zeros, and are made NaN again afterwards, for the mask to hide or not.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +84,14 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*args, **static)
 
     on_mesh.__name__ = fn.__name__
-    return jax.jit(on_mesh, static_argnames="weight_bytes")
+    jitted = jax.jit(on_mesh, static_argnames="weight_bytes")
+
+    def call(*args: Any, **static: Any) -> Any:
+        # Qwix would quantize attention's own products too, in a trace that plain calls share.
+        hide = getattr(sys.modules.get("qwix._src.interception"), "disable_interceptions", None)
+        return (jitted if hide is None else hide(jitted))(*args, **static)
+
+    return call
 
 
 @_compiled
@@ -117,6 +125,7 @@ def mix(
 ) -> tuple[Array, Array | None]:
     """The input of the output's projection, and the weights if `weight_bytes` allows for them."""
     q, k, v = finish(qkv)
+    options = options.replace(seq_major=isinstance(qkv[1], Projected))
     return gather(attend(q, k, v, options), gate), _weights(q, k, v, options, weight_bytes)
 
 

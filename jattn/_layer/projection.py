@@ -60,3 +60,14 @@ def whole(x: Array) -> Array:
     """A small parameter, on every device of an explicit mesh, so that it suits any operand."""
     sharding = jax.typeof(x).sharding
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
+
+
+def split_heads_as(kernel: Any, arrays: Any, axis: int) -> Any:
+    """Split the arrays' heads over devices as a kernel's are, if that can be seen."""
+    kernel = next(iter(jax.tree.leaves(kernel)), None)
+    is_traced = isinstance(kernel, jax.core.Tracer)
+    sharding = getattr(jax.typeof(kernel) if is_traced else kernel, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not any(heads := tuple(sharding.spec)[1:2]):
+        return arrays
+    place: Any = jax.reshard if sharding.mesh.explicit_axes else jax.device_put
+    return place(arrays, sharding.update(spec=PartitionSpec(*[None] * axis, *heads)))

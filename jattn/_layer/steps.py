@@ -12,7 +12,7 @@ from jattn._core.checks import as_array, check_floating
 from jattn._layer import heads
 from jattn._layer.heads import QKV, Projected
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_sequence
-from jattn._layer.projection import whole
+from jattn._layer.projection import split_heads_as, whole
 from jattn._layer.settings import Params, Settings, norm_names
 from jattn._layer.trace import Trace
 from jattn._layer.turning import fixed, rope_for
@@ -96,12 +96,8 @@ class Layer(NamedTuple):
         kv_heads, d_k, d_v = self._head_sizes
         dtype = self._dtype() if dtype is None else dtype
         cache = KVCache.create(num_kv_heads=kv_heads, d_k=d_k, d_v=d_v, dtype=dtype, **sizes)
-        kernels = jax.tree.leaves(self.params.get("key", {}).get("kernel"))
-        if not kernels or not (split := jax.typeof(kernels[0]).sharding).spec[1]:
-            return cache
-        spec = jax.P(*[None] * cache.lengths.ndim, split.spec[1])
-        mesh = getattr(kernels[0], "sharding", split).mesh
-        return cache.replace(**jax.reshard(cache._contents, jax.NamedSharding(mesh, spec)))
+        kernel = self.params.get("key", {}).get("kernel")
+        return cache.replace(**split_heads_as(kernel, cache._contents, cache.lengths.ndim))
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:

@@ -10,21 +10,19 @@ from jattn.rope import LongRopeScaling, Rope
 def rope_for(rope: Rope | None, tokens: Tokens, q_offset: Any, cache: Any) -> Rope | None:
     """The layer's RoPE, once it is clear where this call's queries and keys stand."""
     x, context, positions = tokens
-    if rope is None or (context is None and q_offset is None and cache is None):
-        return rope
+    if rope is None:
+        return None
+    if cache is not None:
+        return fixed(rope, cache.capacity if cache.window is None and positions is None else None)
+    if q_offset is not None or (context is not None and positions is not None):
+        return fixed(rope)
     keys = context.k if isinstance(context, ProjectedContext) else context
-    if (
-        keys is not None
-        and positions is None
-        and q_offset is None
-        and keys.shape[-2] != x.shape[-2]
-    ):
+    if keys is not None and keys.shape[-2] != x.shape[-2]:
         raise ValueError(
             f"There are {x.shape[-2]} queries and {keys.shape[-2]} keys, so RoPE needs to know "
             "where the queries stand. Pass positions, or q_offset (0 if both start together)."
         )
-    is_bounded = cache is not None and cache.window is None and positions is None
-    return fixed(rope, cache.capacity if is_bounded else None)
+    return rope
 
 
 def fixed(rope: Rope | None, longest: int | None = None) -> Rope | None:

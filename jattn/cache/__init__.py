@@ -67,8 +67,9 @@ class KVCache(struct.PyTreeNode):
         for size in batch:
             if not jax.export.is_symbolic_dim(size):
                 check_count("batch", size, minimum=0)
-        for name, size in {"num_kv_heads": num_kv_heads, "d_k": d_k, "d_v": d_v}.items():
-            check_count(name, size)
+        check_count("num_kv_heads", num_kv_heads)
+        check_count("d_k", d_k)
+        check_count("d_v", d_v, minimum=0)
         check_sizes(capacity, window, keep)
         slots = (*batch, num_kv_heads, capacity)
         k, v = jnp.zeros((*slots, d_k), dtype), jnp.zeros((*slots, d_v), dtype)
@@ -189,7 +190,7 @@ class Int8Cache(KVCache):
         contents: dict[str, Any] = {}
         for name, rows in {"k": k, "v": v}.items():
             rows = widen(jax.lax.stop_gradient(rows))
-            scale = jnp.abs(rows).max(-1, keepdims=True) / 127
+            scale = jnp.abs(rows).max(-1, keepdims=True, initial=0) / 127
             contents[name] = jnp.round(rows / jnp.where(scale == 0, 1, scale)).astype(jnp.int8)
             contents[f"{name}_scale"] = scale[..., 0].astype(jnp.float32)
         return contents

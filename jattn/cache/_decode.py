@@ -30,7 +30,7 @@ _KEYWORDS = (*_OPTIONS, "backend", "return_lse", "lengths", "causal", "layer")
 def decode(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     cache: KVCache,
     lengths: ArrayLike | None = None,
     *,
@@ -42,7 +42,8 @@ def decode(
 
     Args:
         q, k, v: the new tokens' own, as for `attention`. The first stands at `cache.lengths`, so
-            turn q and k with RoPE from there on.
+            turn q and k with RoPE from there on. With `v=None` and a cache with `d_v=0`, the keys
+            are the values too and are stored once, as in latent attention.
         lengths: how many of each example's tokens are real. The others are not stored, and give
             zeros.
         causal: if False, the mask alone decides among the stored and new tokens.
@@ -62,7 +63,9 @@ def decode(
     if "q_offset" in options:
         raise TypeError("decode takes no q_offset: the cache places the tokens.")
     check_keywords("decode", options, _KEYWORDS)
-    q, k, v = as_qkv(q, k, v)
+    keys_only = v is None
+    q, k, v = as_qkv(q, k, k if keys_only else v)
+    v = v[..., :0] if keys_only else v
     grid = grid_of(q, k, v)
     if (grid.q_len, grid.batch) != (grid.k_len, k.shape[:-3]):
         raise ValueError(
@@ -131,6 +134,8 @@ def _append(
             positions = jnp.concatenate([ring.positions(start), positions], -1)
         mask = intersect(mask, Padding(positions >= 0))
         options = options.replace(mask=mask, key_positions=positions)
+    if cache.v.shape[-1] == 0:  # the keys are the values too
+        contents = {name: contents[name.replace("v", "k")] for name in contents}
     return stored, (contents.pop("k"), contents.pop("v"), options.replace(**contents))
 
 

@@ -1,0 +1,208 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import serialization
+
+import jattn
+from jattn import KVCache, masks
+from tests.support import oracle
+from tests.support.problems import normal
+
+Q, K, V = normal(0, 3, 4, 13, 6), normal(1, 3, 2, 13, 6), normal(2, 3, 2, 13, 5)
+BEHIND = np.arange(13)[:, None] - np.arange(13)
+
+
+def empty(capacity, batch=3, **options):
+    return KVCache.create(batch=batch, capacity=capacity, num_kv_heads=2, d_k=6, d_v=5, **options)
+
+
+def decode(cache, start, end, *lengths, fn=jattn.decode, **options):
+    return fn(*(x[:, :, start:end] for x in (Q, K, V)), cache, *lengths, **options)
+
+
+def full(allowed, **options):
+    return oracle.attention(Q, K, V, allowed=allowed, **options)[0]
+
+
+def in_calls(cache, ends, **options):
+    outputs = []
+    for start, end in zip((0, *ends), ends, strict=False):
+        output, cache = decode(cache, start, end, **options)
+        outputs.append(output)
+    return np.concatenate(outputs, 2)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_a_prefix_is_opened(window):
+    n = np.array([4, 0, 5])
+    allowed = ((BEHIND >= 0) | (np.arange(13) < n[:, None, None, None])) & (
+        (window or 13) >= BEHIND
+    )
+    cache = empty(5 if window else 13, window=window)
+    oracle.assert_close(in_calls(cache, (5, 6, 13), mask=masks.prefix_lm(n)), full(allowed))
+
+
+def test_a_prefix_beyond_the_tokens_is_loud():
+    mask = masks.prefix_lm(np.array([4, 5, 5])) & masks.window(9, None)
+    with pytest.raises(ValueError, match="whole prefix in one call"):
+        decode(empty(13), 0, 4, mask=mask)
+    output, cache = decode(
+        empty(13), 0, 4, np.array([4, 4, 0]), mask=mask, fn=jax.jit(jattn.decode)
+    )
+    assert cache.overflowed.tolist() == np.isnan(output).any((1, 2, 3)).tolist() == [0, 1, 0]
+
+
+def test_other_unions_stay_causal():
+    output, _ = decode(empty(13), 0, 13, mask=masks.window(2) | masks.lengths(4))
+    oracle.assert_close(output, full((BEHIND >= 0) & ((BEHIND <= 2) | (np.arange(13) < 4))))
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_without_causality_the_mask_alone_decides(window):
+    call = np.searchsorted((4, 6, 13), np.arange(13), "right")
+    allowed = (call[:, None] >= call) & (BEHIND >= -2) & ((window or 13) >= BEHIND)
+    cache = empty(5 if window else 13, window=window)
+    output = in_calls(cache, (4, 6, 13), mask=masks.window(None, 2), causal=False)
+    oracle.assert_close(output, full(allowed))
+
+
+def test_bias_sinks_scale_and_lse():
+    options = {"bias": normal(3, 1, 4, 13, 13), "sinks": normal(4, 4), "scale": 0.7}
+    lengths = np.array([13, 0, 5])
+    (output, lse), _ = decode(empty(13), 0, 13, lengths, return_lse=True, **options)
+    real = np.arange(13) < lengths[:, None, None]
+    oracle.assert_close(output, full(BEHIND >= 0, **options) * real[..., None])
+    _, wanted = jattn.attention(Q, K, V, mask=masks.causal(), return_lse=True, **options)
+    np.testing.assert_allclose(lse, np.where(real, wanted, -np.inf), atol=1e-5)
+
+
+def test_a_rewind_too_far_is_loud_however_many_calls_it_took():
+    _, cache = decode(empty(6, window=4), 0, 9)
+    back = cache.rewind(1).rewind(np.array([1, 0, 1]))
+    output, _ = decode(back.rewind(np.array([0, 1, 0])), 7, 9)
+    oracle.assert_close(output, full((BEHIND >= 0) & (BEHIND <= 4))[:, :, 7:9])
+    for again in (back, back.resize(12)):
+        with pytest.raises(ValueError, match=r"overwritten.*examples \[0, 2\]"):
+            again.rewind(1)
+    assert jax.jit(KVCache.rewind)(back, 1).overflowed.tolist() == [True, False, True]
+    assert cache.rewind(9).lengths.tolist() == [0, 0, 0]
+
+
+def test_the_last_position_is_loud():
+    _, cache = decode(empty(4, window=3), 0, 8)
+    cache = cache.replace(lengths=cache.lengths + np.array([0, 2**31 - 12, 2**31 - 16], "i4"))
+    output, cache = decode(cache, 8, 11)
+    oracle.assert_close(output, full((BEHIND >= 0) & (BEHIND <= 3))[:, :, 8:11])
+    with pytest.raises(ValueError, match="2,147,483,647"):
+        decode(cache, 11, 12)
+    output, cache = decode(cache, 11, 12, fn=jax.jit(jattn.decode))
+    assert cache.overflowed.tolist() == np.isnan(output).any((1, 2, 3)).tolist() == [0, 1, 0]
+
+
+def test_traced_indices_out_of_range_are_loud():
+    reordered = jax.jit(KVCache.reorder)(empty(4), np.array([2, 3, -1, 0]))
+    assert reordered.overflowed.tolist() == [False, True, True, False]
+    assert jax.jit(KVCache.insert)(empty(4), 3, empty(4, 1)).overflowed.tolist() == [0, 0, 1]
+
+
+def test_an_int8_cache_is_close_small_and_can_be_saved():
+    output, cache = decode(empty(13, dtype=jnp.int8), 0, 13)
+    np.testing.assert_allclose(output, full(BEHIND >= 0), atol=0.04)
+    assert cache.k.dtype == cache.v.dtype == jnp.int8
+    assert (np.abs(np.asarray(cache.k) * np.asarray(cache.k_scale)[..., None] - K) < 0.02).all()
+    loaded = serialization.from_bytes(empty(13, dtype=jnp.int8), serialization.to_bytes(cache))
+    jax.tree.map(np.testing.assert_array_equal, loaded, cache)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(jnp.float32, 1e-5), (jnp.int8, 0.04)])
+def test_keys_that_are_the_values_too_are_stored_once(dtype, error):
+    cache = KVCache.create(batch=3, capacity=13, num_kv_heads=2, d_k=6, d_v=0, dtype=dtype)
+    output, cache = jattn.decode(Q, K, None, cache)
+    assert cache.v.size == 0
+    np.testing.assert_allclose(
+        output, oracle.attention(Q, K, K, allowed=BEHIND >= 0)[0], atol=error
+    )
+
+
+def test_a_float_cache_has_the_releases_leaves():
+    """Orbax checkpoints and trees of shardings must match them exactly."""
+    leaves = jax.tree.leaves_with_path(empty(6, window=3, keep=1), is_leaf=lambda x: x is None)
+    assert [path[0].name for path, _ in leaves] == ["k", "v", "lengths", "overflowed"]
+
+
+def temporaries(step, **options):
+    if jax.default_backend() != "cpu":
+        pytest.skip("the figures are those of XLA on a CPU")
+    cache = jax.eval_shape(lambda: KVCache.create(num_kv_heads=2, d_k=64, **options))
+    compiled = jax.jit(step, donate_argnums=0).lower(cache, normal(0, 3, 2, 1, 64)).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("backend", ["auto", "tiled"])
+def test_an_int8_cache_is_read_a_tile_at_a_time(backend):
+    def step(cache, x):
+        return jattn.decode(x, x, x, cache, backend=backend)
+
+    small, large = (temporaries(step, batch=3, capacity=n, dtype=jnp.int8) for n in (2**14, 2**17))
+    assert large - small <= 8 * (
+        2**17 - 2**14
+    )  # the slots' positions; the cache grew by 816 a slot
+
+
+@pytest.mark.parametrize("backend", ["auto", "tiled"])
+@pytest.mark.parametrize("kind", [{}, {"window": 9000}, {"dtype": jnp.int8}], ids=str)
+def test_a_stack_is_not_copied(backend, kind):
+    def step(stack, x):
+        def block(layer, carry):
+            x, stack = carry
+            return jattn.decode(x, x, x, stack, layer=layer, backend=backend)
+
+        return jax.lax.fori_loop(0, 5, block, (x, stack))
+
+    keys_of_a_layer = 3 * 2 * 16384 * 64 * jnp.dtype(kind.get("dtype", "f4")).itemsize
+    assert temporaries(step, batch=(5, 3), capacity=16384, **kind) < keys_of_a_layer / 4
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_each_layer_of_a_stack_is_a_cache_of_its_own(window):
+    stack, step = empty(8 if window else 13, batch=(2, 3), window=window), jax.jit(jattn.decode)
+    for start, end in (0, 11), (11, 12), (12, 13):
+        for layer, scale in enumerate((1.0, -2.0)):
+            new = (x[:, :, start:end] for x in (Q, scale * K, V))
+            output, stack = step(*new, stack, layer=layer)
+            wanted = full((BEHIND >= 0) & ((window or 13) >= BEHIND), scale=scale * 6**-0.5)
+            oracle.assert_close(output, wanted[:, :, start:end])
+    for end in (1, 11):
+        output, after = decode(stack.reset(True), 0, end, layer=-1, fn=step)
+        assert np.isnan(output).all()
+        assert not after.lengths.any()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: empty(4, keep=1), ValueError, "needs a window"),
+        (lambda: empty(4, window=3, keep=2), ValueError, "capacity=6"),
+        (lambda: empty(4, dtype=jnp.int32), TypeError, "or int8"),
+        (lambda: empty(4).rewind(1), ValueError, "between 0 and"),
+        (lambda: empty(4).rewind(-1), ValueError, "negative"),
+        (lambda: empty(4).rewind([0, 0]), ValueError, "one per example"),
+        (lambda: empty(4).reorder([0, 3]), ValueError, "between 0 and 2"),
+        (lambda: empty(4, batch=()).reorder([0]), ValueError, "batch axis"),
+        (lambda: empty(4).reset([0, 2, 1]), ValueError, "ones and zeros"),
+        (lambda: empty(4).insert(2, empty(4, 2)), ValueError, "2 examples do not fit"),
+        (lambda: empty(4).insert(0, empty(4, window=2)), ValueError, "must agree"),
+        (lambda: decode(empty(4), 0, 4)[1].resize(3), ValueError, "capacity=3"),
+        (lambda: empty(4, window=3).resize(2), ValueError, "capacity=4"),
+        (lambda: decode(empty(4), 0, 1, q_offset=0), TypeError, "places the tokens"),
+        (lambda: decode(empty(4), 0, 1, casual=False), TypeError, "decode.*'causal'"),
+        (lambda: decode(empty(4), 0, 1, layer=0), ValueError, "layers, "),
+        (lambda: decode(empty(4, (2, 3)), 0, 1, layer=2), ValueError, "between 0 and 1"),
+        (lambda: decode(empty(4, window=2), 0, 1, bias=np.ones((1, 4))), ValueError, "rolling"),
+        (lambda: jattn.decode(Q[:, :, :1], K, V, empty(13)), ValueError, "each new token"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

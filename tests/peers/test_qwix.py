@@ -1,0 +1,91 @@
+"""Qwix treats the layer's projections as it treats those of Flax's own layer."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import qwix
+from flax import nnx
+
+import jattn
+from tests.support import layers, oracle
+from tests.support.problems import normal
+
+X, KEY = normal(0, 2, 7, 12), jax.random.key(0)
+NAMES = ("query", "key", "value", "out")
+pytestmark = pytest.mark.usefixtures("promotion")
+
+
+def lora():
+    return qwix.LoraProvider(module_path=".*", rank=2, alpha=4.0)
+
+
+def int8(**more):
+    return qwix.PtqProvider([qwix.QuantizationRule(weight_qtype="int8", **more)])
+
+
+def test_linen_lora_has_flaxs_parameters_and_gradients():
+    pair = jattn.MultiHeadAttention(3, use_bias=True), nn.MultiHeadDotProductAttention(3)
+    ours, theirs = (qwix.apply_lora_to_model(each, lora()) for each in pair)
+    variables = ours.init(KEY, X)
+    jax.tree.map(np.testing.assert_array_equal, variables, theirs.init(KEY, X))
+    variables = layers.random_like(variables)
+    got, wanted = (
+        jax.jit(jax.grad(lambda v, m=module: jnp.sin(m.apply(v, X)).sum()))(variables)
+        for module in (ours, theirs)
+    )
+    jax.tree.map(oracle.assert_close, got, wanted)
+    assert all(got["params"][name][f"kernel_lora_{x}"].any() for name in NAMES for x in "ab")
+
+
+@pytest.mark.parametrize("base", [None, "int8"])
+def test_nnx_lora_trains_all_four_projections(base):
+    layer, teacher = (jattn.nnx.MultiHeadAttention(3, 12, rngs=nnx.Rngs(i)) for i in range(2))
+    provider = qwix.LoraProvider(module_path=".*", rank=4, alpha=4.0, weight_qtype=base)
+    model, target = qwix.apply_lora_to_model(layer, provider, X, rngs=nnx.Rngs(2)), teacher(X)
+    optimizer = nnx.Optimizer(model, optax.adam(0.02), wrt=nnx.LoRAParam)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, gradients = nnx.value_and_grad(
+            lambda model: jnp.square(model(X) - target).mean(),
+            argnums=nnx.DiffState(0, nnx.LoRAParam),
+        )(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    losses = [step(model, optimizer) for _ in range(60)]
+    assert losses[-1] < losses[0] / 4
+    assert all(getattr(model, name).kernel_lora_b[...].any() for name in NAMES)
+
+
+def test_int8_quantizes_all_four_in_linen_and_nnx():
+    plain = jattn.MultiHeadAttention(3, use_bias=True)
+    flax = qwix.quantize_model(nn.MultiHeadDotProductAttention(3), int8())
+    ours = qwix.quantize_model(plain, int8(), methods=("__call__", "decode"))
+    params = layers.random_like(plain.init(KEY, X))["params"]
+    abstract = jax.eval_shape(ours.init, KEY, X)["params"]
+    variables = {"params": qwix.quantize_params(jax.tree.map(jnp.asarray, params), abstract)}
+    wanted = flax.apply(variables, X, mask=np.tri(7, dtype=bool)[None, None])
+    cache = ours.apply(variables, method="init_cache", batch=2, capacity=7)
+    oracle.assert_close(ours.apply(variables, X, mask=jattn.masks.causal()), wanted)
+    oracle.assert_close(ours.apply(variables, X, cache, method="decode")[0], wanted)
+
+    module = jattn.nnx.MultiHeadAttention(3, 12, use_bias=True, rngs=nnx.Rngs(0))
+    nnx.update(module, jax.tree.map(jnp.asarray, params))
+    module = qwix.quantize_model(module, int8(), X)
+    oracle.assert_close(nnx.jit(lambda m: m(X, mask=jattn.masks.causal()))(module), wanted)
+    for name in NAMES:
+        assert variables["params"][name]["kernel"].array.qvalue.dtype == jnp.int8
+        assert getattr(module, name).kernel.array.qvalue.dtype == jnp.int8
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_quantized_activations_do_not_reach_a_later_plain_call(backend):
+    layer, x = layers.Linen(12, num_heads=3, backend=backend), normal(1, 3, 5, 12)
+    quantized = qwix.quantize_model(layer.module, int8(act_qtype="int8"))
+    y, _ = quantized.init_with_output(KEY, x)
+    assert np.isfinite(y).all()
+    oracle.assert_close(layer(x), layers.expected(layer.params, x))
