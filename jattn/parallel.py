@@ -101,7 +101,7 @@ def _attend(
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         backend = choice.choose(options.backend, shapes, target()).backend
-    local = partial(choice.run, options.backend)
+    local: Any = partial(choice.run, options.backend)
     keys: _Names = ()  # the axes that split the keys
     if seq and isinstance(backend, Opaque):
         if (grid.kv_heads * copies) % devices(heads + seq) == 0:
