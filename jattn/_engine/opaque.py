@@ -7,14 +7,12 @@ platform but the kernel's, goes to the loops over tiles.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jattn._core.grid import grid_shape
 from jattn._core.varying import varying_alike
@@ -23,6 +21,7 @@ from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device
 from jattn._engine.kernel import Takes
 from jattn._engine.residuals import Passes, inputs_of
+from jattn._engine.rules import new_primitive
 
 Arrays = Sequence[Array]
 
@@ -155,7 +154,7 @@ def _lower(platform: str, context: Any, *arrays: Any, step: _Pass, traced: Any) 
     if traced is None:
         reason = _FIRST_ORDER
     elif kernel.platform not in (None, platform):
-        reason = f"it is for {kernel.platform}, and this program is for {platform}"
+        reason = f"it is for {kernel.platform}, and this program is for another device"
     elif not kernel.splits_by_rule and whole_rows.missed_a_mesh(context):
         reason = "it runs on several devices, and needs their mesh: call it under jax.set_mesh"
     elif module.lowering_parameters.for_export and kernel.loops is not None:
@@ -174,11 +173,6 @@ def _filled(results: Arrays, types: Sequence[Any], like: Arrays) -> list[Array]:
     """With zeros for what the kernel would have saved."""
     zeros = [jnp.zeros(x.shape, x.dtype) for x in types[len(results) :]]
     return [*results, *varying_alike(zeros, like)]
-
-
-def _run_now(*arrays: Array, **params: Any) -> Arrays:
-    with jax.disable_jit(False):
-        return jax.jit(partial(_pass_p.bind, **params))(*arrays)
 
 
 def _jvp(arrays: Arrays, tangents: Sequence[Any], step: _Pass, traced: Any) -> tuple[Any, Any]:
@@ -229,13 +223,4 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], step: _Pass, traced: Any)
     return results, [0] * len(results)
 
 
-_pass_p = Primitive("jattn_opaque")
-_pass_p.multiple_results = True
-_pass_p.def_impl(_run_now)
-_pass_p.def_abstract_eval(_result_types)
-ad.primitive_jvps[_pass_p] = _jvp
-ad.primitive_transposes[_pass_p] = _transpose
-batching.primitive_batchers[_pass_p] = _batch
-mlir.register_lowering(_pass_p, partial(_lower, "another device"))
-for _platform in ("cpu", "cuda", "tpu"):
-    mlir.register_lowering(_pass_p, partial(_lower, _platform), platform=_platform)
+_pass_p = new_primitive("jattn_opaque", _result_types, _lower, _jvp, _transpose, _batch)

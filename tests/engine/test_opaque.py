@@ -95,7 +95,7 @@ def test_on_another_platform_auto_runs_the_loops_and_a_named_kernel_refuses():
         pytest.skip("it needs a device without cuDNN")
     got, wanted = (jax.grad(summed(lambda q, x=x: attend(x, q)))(Q) for x in ("auto", "reference"))
     oracle.assert_close(got, wanted, jnp.bfloat16)
-    with pytest.raises(ValueError, match="it is for cuda, and this program is for cpu"):
+    with pytest.raises(ValueError, match="it is for cuda, and this program is for another device"):
         attend("cudnn", Q)
 
 
