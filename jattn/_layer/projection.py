@@ -1,5 +1,7 @@
 """One projection of the layer. The Flax modules named query, key, value and out call it."""
 
+import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jattn._engine.sharding import names_in
+
+_UNPATCHED = jax.lax.dot_general.__code__
 
 
 def project(
@@ -20,20 +24,30 @@ def project(
     precision: PrecisionLike,
     out_sharding: Any = None,
 ) -> Array:
-    """[..., features] -> [..., heads, d], or back, in x's type.
-
-    Tools such as Qwix put their own objects in the kernel's place, and look for them in
-    `lax.dot_general`. So the kernel reaches it unreshaped, and outside any `jax.jit` of ours.
-    """
+    """[..., features] -> [..., heads, d], or back, in x's type."""
     count = 2 if from_heads else 1
+    out_sharding = _sharding(x, kernel, from_heads) if out_sharding is None else out_sharding
+    if out_sharding is None and getattr(jax.lax.dot_general, "__code__", None) is _UNPATCHED:
+        return _as_matrix(x, kernel, bias, count, precision)
+    # Tools such as Qwix patch dot_general, and look there for the kernel or their own object in its
+    # place. So it must arrive unreshaped, and outside any `jax.jit` of ours.
     axes = tuple(range(x.ndim - count, x.ndim)), tuple(range(count))
+    kernel = kernel if kernel.dtype == x.dtype else kernel.astype(x.dtype)
     y = jax.lax.dot_general(
-        x,
-        kernel if kernel.dtype == x.dtype else kernel.astype(x.dtype),
-        (axes, ((), ())),
-        precision=precision,
-        out_sharding=_sharding(x, kernel, from_heads) if out_sharding is None else out_sharding,
+        x, kernel, (axes, ((), ())), precision=precision, out_sharding=out_sharding
     )
+    return y if bias is None else _add_bias(y, bias)
+
+
+@partial(jax.jit, static_argnums=(3, 4), inline=True)
+def _as_matrix(
+    x: Array, kernel: Array, bias: Array | None, count: int, precision: PrecisionLike
+) -> Array:
+    """The same product. With three axes, XLA would transpose the kernel's gradient in a copy."""
+    inputs, outputs = kernel.shape[:count], kernel.shape[count:]
+    matrix = kernel.astype(x.dtype).reshape(math.prod(inputs), math.prod(outputs))
+    y = jnp.matmul(jax.lax.collapse(x, x.ndim - count), matrix, precision=precision)
+    y = y.reshape(*y.shape[:-1], *outputs)
     return y if bias is None else _add_bias(y, bias)
 
 

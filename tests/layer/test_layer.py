@@ -69,7 +69,7 @@ def test_all_features_at_once(build, backend):
     oracle.assert_close(trace.raw_scores, trace.q @ trace.k.repeat(2, 1).mT)
     oracle.assert_close(trace.scaled_scores, 0.8 * trace.raw_scores)
     assert (np.isneginf(trace.masked_scores) == ~CAUSAL).all()
-    assert (trace.mask == CAUSAL).all()
+    assert (np.asarray(trace.mask) == CAUSAL).all()
 
 
 def test_a_context_projected_once_gives_the_same(build):
@@ -206,7 +206,7 @@ def test_under_scan_remat_and_vmap(backend):
             params = jax.tree.map(lambda w, i=i: w[i], variables["params"]["attend"])
             flax = nn.MultiHeadDotProductAttention(3, use_bias=False)
             x = x + flax.apply(
-                {"params": params}, x, mask=np.arange(7) < mask.n[:, None, None, None]
+                {"params": params}, x, mask=np.arange(7) < np.asarray(mask.n)[:, None, None, None]
             )
         return jnp.sin(x).sum()
 
