@@ -66,7 +66,8 @@ def _torch_bias(inputs: list[np.ndarray], d_out: np.ndarray, backward: bool) -> 
     )
 
     def run() -> list[Any]:
-        out = torch.nn.functional.scaled_dot_product_attention(*tensors)
+        q, k, v, learned = tensors
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, learned)
         return [out, *torch.autograd.grad(out, tensors, gradient)] if backward else [out]
 
     return Contender("PyTorch", run, lambda results: [x.detach().numpy() for x in results])

@@ -28,7 +28,7 @@ class Graph:
         self._ranges: list[tuple[int, int]] = []  # of each value, read as an int32
 
     def add(self, operation: str, *inputs: int, number: int = 0, tangent: bool = False) -> int:
-        node = Node(operation, inputs, number)
+        node = self._fused(Node(operation, inputs, number))
         if (known := self._indices.get(node, self._settled(node))) is not None:
             return known
         index = self._indices[node] = len(self.nodes)
@@ -76,6 +76,16 @@ class Graph:
                     (b, self.add("select", which, zero, cotangent)),
                 ]
         raise Unsupported("a derivative that is not linear")
+
+    def _fused(self, node: Node) -> Node:
+        """Hashes, such as dropout's, are made of `(x ^ x >> n) * m`, so that is one operation."""
+        match node.operation, node.inputs, [self.nodes[value] for value in node.inputs]:
+            case "xor_i", (x, _), [_, ("right_u", (y, n), _)] if x == y:
+                if 0 <= self._ranges[n][0] <= self._ranges[n][1] < 32:
+                    return Node("stir_u", (x, n, self.constant(1)), 0)
+            case "mul_i", (_, m), [("stir_u", (x, n, one), _), _] if self._ranges[one] == (1, 1):
+                return Node("stir_u", (x, n, m), 0)
+        return node
 
     # Indexing wraps and clamps indices that their user has mostly clipped already. Ranges show when
     # those steps change nothing.

@@ -46,7 +46,8 @@ class Program:
 def translate(call: Call, moving: Moving | None = None) -> Program:
     """For the forward pass, or for a backward pass that also differentiates the `moving` leaves."""
     leaves, tree = jax.tree.flatten(call)
-    return _translate(tree, tuple((x.shape, x.dtype) for x in leaves), call.cells.rank, moving)
+    types = tuple((x.shape, x.dtype) for x in leaves)
+    return _translate(tree, types, call.cells.rank, moving, jax.dtypes.canonicalize_dtype(int))
 
 
 def _allowed(_: Array, call: Call) -> Array:
@@ -74,7 +75,8 @@ def _modified(score: Array, call: Call) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _translate(tree: Any, types: Any, rank: int, moving: Moving | None) -> Program:
+def _translate(tree: Any, types: Any, rank: int, moving: Moving | None, _: Any) -> Program:
+    """The last argument keeps a trace with 64-bit types apart from one without."""
     translator, cell = Translator(rank), (1,) * rank
     graph, count, positions = translator.graph, len(types), [i for i, _ in moving or ()]
     tangents = [(shape, types[i][1]) for i, shape in moving or ()]
@@ -154,7 +156,7 @@ def _assemble(graph: Graph, stages: Stages, operands: list[Operand]) -> Program:
     busy_until: list[int] = []  # for each register
     code = []
     for place, (operation, inputs, number) in enumerate(nodes):
-        a, b, c = (*inputs, 0, 0, 0)[:3]
+        a, b, c = (inputs * 3 or (0, 0, 0))[:3]  # an unused one must still be readable
         if operation in ("load", "gather", "accumulate", "scatter"):
             numbers = arrays if operation in ("load", "gather") else gradients
             c = numbers.setdefault(operands[number], len(numbers))

@@ -8,7 +8,7 @@ root=$(cd "$(dirname "$0")/../../.." && pwd)
 # Build in a copy, so the checkout keeps its fast kernel.
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp -r "$root/jattn" "$root/tests/backends/native/test_kernel.py" "$copy"
+cp -r "$root/jattn" "$root/tests" "$root/pyproject.toml" "$copy"
 cd "$copy"
 rm -f jattn/_backends/native/*.so
 
@@ -24,4 +24,4 @@ g++ -shared $sanitizers ./*.o -o jattn/_backends/native/libjattn.so
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu JATTN_REQUIRE_NATIVE=1 \
     JATTN_KERNEL_CASES="${JATTN_KERNEL_CASES:-45}" \
-    "$python" -m pytest -q --capture=sys test_kernel.py "$@"
+    "$python" -m pytest -q --capture=sys tests/backends/native "$@"

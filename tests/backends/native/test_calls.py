@@ -134,3 +134,9 @@ def test_a_huge_cap_is_no_cap(isa):
     q = normal(0, 2, 70, 8)
     capped = jax.jit(lambda q: jattn.attention(q, q, q, score_mod=scores.soft_cap(1e38)))
     oracle.assert_close(capped(q), oracle.attention(q, q, q)[0])
+
+
+def test_float32_calls_stay_in_the_kernel_with_64_bit_types_enabled():
+    with jax.enable_x64():
+        problem = Problem(("&", "causal", "lengths"), ("alibi", "t5", "cap"), (0, 1, 1, 1))
+        problem.check(problem.poisoned(), backend="native")

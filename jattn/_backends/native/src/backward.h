@@ -9,9 +9,9 @@ class Backward : Worker {
  public:
   Backward(const Plan& plan, Index block_tiles, Index parts)
       : Worker(plan, parts, false),
-        own_weights_(program_.has(Gradient) ? kTileKeys : 0, plan.lanes),
+        own_weights_(program_.has(Gradient) ? kPaddedKeys : 0, plan.lanes),
         weights_(program_.has(Gradient) ? Matrix(own_weights_) : scores_),
-        d_scores_(kTileKeys, plan.lanes),
+        d_scores_(kPaddedKeys, plan.lanes),
         dk_(kTileKeys, call_.d),
         dv_(kTileKeys, call_.dv) {
     block_.reserve(block_tiles);
@@ -19,7 +19,8 @@ class Backward : Worker {
   }
 
   // `arrays` is the call, with this task's copies in place of the gradients that tasks share.
-  void run(const Call& arrays, Index owner, Index sharers, Index part, Index round) {
+  void run(const Call& arrays, Index owner, Index next_owner, Index sharers, Index part,
+           Index round) {
     const Index size = block_.size(), blocks = ceil_div(plan_.query_tiles, size);
     key_tiles_.clear();
     for (Index j = (part + round) % parts_ * size; j < plan_.key_tiles; j += parts_ * size) {
@@ -31,6 +32,13 @@ class Backward : Worker {
     for (Index block = part; block < sharers * blocks; block += parts_) {
       if (block >= blocks) head_.seek(arrays, block / blocks, owner);
       const Index begin = block % blocks * size, count = std::min(size, plan_.query_tiles - begin);
+      ahead_.forget_later();
+      want_queries(head_, DQ, begin, begin + size);
+      if (const Index next = block + parts_; next < sharers * blocks) {
+        want_block(next / blocks, owner, next % blocks * size);
+      } else if (next_owner != Tasks::kNone) {
+        want_block(0, next_owner, 0);
+      }
       for (Index i = 0; i < count; ++i) start(block_[i], begin + i);
       sweep(count);
       for (Index i = 0; i < count; ++i) finish(block_[i], round > 0);
@@ -52,6 +60,12 @@ class Backward : Worker {
     float peak[kTileRows], total[kTileRows], d_total[kTileRows];
   };
 
+  void want_block(Index sharer, Index owner, Index begin) {
+    next_head_.seek(call_, sharer, owner);
+    for (Name name : {Q, Out}) want_queries(next_head_, name, begin, begin + block_.size());
+    for (Name name : {K, V, DK, DV}) ahead_.want_later(keys(next_head_, name, 0));
+  }
+
   // Dividing d_out and d_total by the total here spares dividing every weight.
   void start(Tile& tile, Index index) {
     plan_.describe(tile, head_, index);
@@ -65,10 +79,8 @@ class Backward : Worker {
       store(tile.d_total + i, load(tile.d_total + i) * load(inverse + i));
     }
     const auto empty = [&](int i) { return tile.total[i] == 0; };
-    tile.q.read(
-        plan_, head_, Q, tile, [&](int) { return call_.scale; }, empty);
-    tile.d_out.read(
-        plan_, head_, Out, tile, [&](int i) { return inverse[i]; }, empty);
+    tile.q.read(plan_, head_, Q, tile, [&](int) { return call_.scale; }, empty);
+    tile.d_out.read(plan_, head_, Out, tile, [&](int i) { return inverse[i]; }, empty);
     clear(tile.dq, whole_vectors(call_.d));
   }
 
@@ -102,7 +114,8 @@ class Backward : Worker {
       else through_softmax<false>(tile, piece.strip(i));
       if (program_.has(Gradient)) through_modifier(piece.strip(i));
     }
-    multiply(ahead_, {dv_.from(key), plain(weights), tile.d_out.rows.from(lane), keys, dv, rows, true});
+    multiply(ahead_,
+             {dv_.from(key), plain(weights), tile.d_out.rows.from(lane), keys, dv, rows, true});
     multiply(ahead_, {dk_.from(key), plain(d_scores), tile.q.rows.from(lane), keys, d, rows, true});
     multiply(ahead_, {tile.dq.from(0, lane), transposed(k), d_scores, d, lanes, keys, true});
   }
@@ -116,12 +129,18 @@ class Backward : Worker {
                  d_scores = d_scores_.from(place.key, place.lane);
     const Vec peak = load(tile.peak + place.lane), d_total = load(tile.d_total + place.lane);
     const Ints reads = load(tile.total + place.lane) != 0;
-    for (int j = 0; j < place.keys; ++j) {
-      const Vec score = load(weights[j]), weight = exp(score - peak);
-      const Vec factor = kFactor ? factors.at(j) : splat(1);
-      const Ints live = reads & (score != kMasked);
-      store(weights[j], (Vec)(live & (Ints)(weight * factor)));
-      store(d_scores[j], (Vec)(live & (Ints)(weight * (factor * load(d_scores[j]) + d_total))));
+    constexpr int kCount = 4;
+    for (int j = 0; j < place.keys; j += kCount) {
+      Vec x[kCount];
+      JATTN_EACH (n) x[n] = load(weights[j + n]) - peak;
+      exp_each(x);
+      JATTN_EACH (n) {
+        const Vec factor = kFactor ? factors.at(std::min(j + n, place.keys - 1)) : splat(1);
+        const Vec d_score = x[n] * (factor * load(d_scores[j + n]) + d_total);
+        const Ints live = reads & (load(weights[j + n]) != kMasked);
+        store(weights[j + n], (Vec)(live & (Ints)(x[n] * factor)));
+        store(d_scores[j + n], (Vec)(live & (Ints)d_score));
+      }
     }
   }
 
@@ -132,7 +151,7 @@ class Backward : Worker {
     for (int j = 0; j < place.keys; ++j) store(to[j], d_products.at(j));
   }
 
-  void write_keys(Index j, uint64_t read) {
+  __attribute__((noinline)) void write_keys(Index j, uint64_t read) {
     const Index d = call_.d, dv = call_.dv, k_step = call_[DK].key / 4, v_step = call_[DV].key / 4;
     const bool add = written_[j];
     float* to_k = head_.get<float>(DK) + j * kTileKeys * k_step;
@@ -146,7 +165,7 @@ class Backward : Worker {
     written_[j] = true;
   }
 
-  void finish(Tile& tile, bool add) {
+  __attribute__((noinline)) void finish(Tile& tile, bool add) {
     const Matrix dq = tile.q.rows;  // which has served its purpose
     const auto to = plan_.rows_of<float>(head_, DQ, tile);
     transpose(dq, tile.dq, call_.d, tile.lanes);
@@ -176,16 +195,18 @@ inline void backward(const Call& call) {
   const Index runs = SharedGradients::runs(plan, owners);
   const Index parts = plan.parts(runs, std::min(sharers * plan.query_tiles, plan.key_tiles));
   const Index block_tiles = plan.block_tiles(2 * (call.d + call.dv));
+  const auto first_owner = [&](Index run) { return run * owners / runs; };
   SharedGradients shared(call, runs, parts);
   for (Index round = 0; round < parts; ++round) {
     Tasks::run(call.pool, plan.threads, runs * parts, [&](Tasks& tasks) {
       Backward worker(plan, block_tiles, parts);
       Call arrays = call;
-      for (Index task; tasks.take(task);) {
-        const Index run = task / parts, part = task % parts;
+      for (Tasks::Turn turn; tasks.take(turn);) {
+        const Index run = turn.task / parts, part = turn.task % parts, end = first_owner(run + 1);
+        const Index after = turn.next == Tasks::kNone ? turn.next : first_owner(turn.next / parts);
         shared.lend(arrays, run, part);
-        for (Index owner = run * owners / runs; owner < (run + 1) * owners / runs; ++owner) {
-          worker.run(arrays, owner, sharers, part, round);
+        for (Index owner = first_owner(run); owner < end; ++owner) {
+          worker.run(arrays, owner, owner + 1 < end ? owner + 1 : after, sharers, part, round);
         }
       }
     });

@@ -10,12 +10,16 @@ class Forward : Worker {
     for (Index i = 0; i < block_tiles; ++i) block_.emplace_back(plan);
   }
 
-  void run(Index task) {
-    const Index size = block_.size(), blocks = ceil_div(plan_.query_tiles, size);
-    const Index part = task % parts_;
-    const Index begin = (blocks - 1 - task / parts_ % blocks) * size;  // if causal, longest first
+  void run(Tasks::Turn turn) {
+    const Index size = block_.size(), part = turn.task % parts_, begin = seek(head_, turn.task);
     const Index count = std::min(size, plan_.query_tiles - begin);
-    head_.seek(call_, task / parts_ / blocks);
+    ahead_.forget_later();
+    want_queries(head_, Out, begin, begin + size);
+    if (turn.next != Tasks::kNone) {
+      const Index next = seek(next_head_, turn.next);
+      want_queries(next_head_, Q, next, next + size);
+      for (Name name : {K, V}) ahead_.want_later(keys(next_head_, name, turn.next % parts_));
+    }
 
     for (Index i = 0; i < count; ++i) start(block_[i], begin + i);
     for (Index j = part; j < plan_.key_tiles; j += parts_) {
@@ -35,36 +39,43 @@ class Forward : Worker {
   struct Tile : QueryTile {
     explicit Tile(const Plan& plan)
         : q(plan.lanes, plan.call.d),
-          out(plan.narrow ? Scratch(kLanes / 2, plan.call.dv)
+          out(plan.narrow ? Scratch(kNarrow, plan.call.dv)
                           : Scratch(whole_vectors(plan.call.dv), plan.lanes)) {}
     QueryRows q;
     Scratch out;  // not yet divided by the total; [dv, queries], or [queries, dv] if narrow
     float peak[kTileRows], total[kTileRows];
   };
 
-  void start(Tile& tile, Index index) {
+  // Gives the task's first query tile. Under a causal mask, the longest tasks come first.
+  Index seek(Head& head, Index task) const {
+    const Index size = block_.size(), blocks = ceil_div(plan_.query_tiles, size);
+    head.seek(call_, task / parts_ / blocks);
+    return (blocks - 1 - task / parts_ % blocks) * size;
+  }
+
+  __attribute__((noinline)) void start(Tile& tile, Index index) {
     plan_.describe(tile, head_, index);
-    tile.q.read(
-        plan_, head_, Q, tile, [&](int) { return call_.scale; }, [](int) { return false; });
-    clear(tile.out, plan_.narrow ? kLanes / 2 : whole_vectors(call_.dv));
+    tile.q.read(plan_, head_, Q, tile, [&](int) { return call_.scale; }, [](int) { return false; });
+    clear(tile.out, plan_.narrow ? kNarrow : whole_vectors(call_.dv));
     std::fill_n(tile.peak, tile.lanes, -FLT_MAX);  // finite, so a masked score minus it is -inf
     std::fill_n(tile.total, tile.lanes, 0.f);
   }
 
   __attribute__((noinline)) void attend(Tile& tile, const Piece& piece, Stored v) {
-    const int end = piece.lane + piece.lanes;
     multiply_scores(tile, tile.q, piece);
-    for (int i = piece.lane; i < end; i += kLanes) modify_and_mask(scores_, piece.strip(i));
     float keep[kTileRows];
-    exponentiate(tile, piece, keep, piece.lane);
-    for (int i = piece.lane; program_.has(Factor) && i < end; i += kLanes) reweigh(piece.strip(i));
+    for (int i = piece.lane; i < piece.lane + piece.lanes; i += kLanes) {
+      modify_and_mask(scores_, piece.strip(i));
+      store(keep + i, exponentiate(tile, piece.strip(i)));
+      if (program_.has(Factor)) reweigh(piece.strip(i));
+    }
 
     const Matrix weights = piece.of(scores_);
     if (plan_.narrow) {
       for (int i = 0; i < tile.rows; ++i) {
         if (keep[i] != 1) write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
       }
-      multiply_narrow<Mix>({weights, v, tile.out, piece.keys, call_.dv}, tile.rows);
+      multiply_narrow<Mix>(ahead_, {weights, v, tile.out, piece.keys, call_.dv}, tile.rows);
     } else {
       multiply(ahead_, {tile.out.from(0, piece.lane), transposed(v), weights, call_.dv, piece.lanes,
                         piece.keys, true, keep + piece.lane});
@@ -81,42 +92,29 @@ class Forward : Worker {
     }
   }
 
-  // Turns scores into exp(score - peak). What was summed under the old peak shrinks by `keep`.
-  template <int kVectors = 4>
-  void exponentiate(Tile& tile, const Piece& piece, float* keep, int lane) {
-    const Index count = piece.keys;
-    for (; lane + kVectors * kLanes <= piece.lane + piece.lanes; lane += kVectors * kLanes) {
-      const Matrix scores = scores_.from(piece.key, lane);
-      Vec peak[kVectors], total[kVectors] = {};
-      JATTN_UNROLL
-      for (int n = 0; n < kVectors; ++n) peak[n] = load(tile.peak + lane + n * kLanes);
-      for (Index j = 0; j < count; ++j) {
-        JATTN_UNROLL
-        for (int n = 0; n < kVectors; ++n) {
-          peak[n] = max(load(scores[j] + n * kLanes), peak[n]);
-        }
-      }
-      for (Index j = 0; j < count; ++j) {
-        JATTN_UNROLL
-        for (int n = 0; n < kVectors; ++n) {
-          const Vec weight = exp(load(scores[j] + n * kLanes) - peak[n]);
-          store(scores[j] + n * kLanes, weight);
-          total[n] += weight;
-        }
-      }
-      JATTN_UNROLL
-      for (int n = 0; n < kVectors; ++n) {
-        const int i = lane + n * kLanes;
-        const Vec shrink = exp(load(tile.peak + i) - peak[n]);
-        store(keep + i, shrink);
-        store(tile.peak + i, peak[n]);
-        store(tile.total + i, load(tile.total + i) * shrink + total[n]);
-      }
+  // Turns scores into exp(score - peak). Gives what the sums under the old peak are worth now.
+  JATTN_INLINE Vec exponentiate(Tile& tile, Place place) {
+    constexpr int kCount = 4;
+    const Matrix scores = scores_.from(place.key, place.lane);
+    const Vec old = load(tile.peak + place.lane);
+    Vec x[kCount], total{};
+    JATTN_EACH (n) x[n] = old, store(scores[place.keys + n], splat(kMasked));
+    for (int j = 0; j < place.keys; j += kCount) {
+      JATTN_EACH (n) x[n] = max(load(scores[j + n]), x[n]);
     }
-    if constexpr (kVectors > 1) exponentiate<kVectors / 2>(tile, piece, keep, lane);
+    const Vec peak = max(max(x[0], x[1]), max(x[2], x[3])), keep = exp(old - peak);
+    for (int j = 0; j < place.keys; j += kCount) {
+      JATTN_EACH (n) x[n] = load(scores[j + n]) - peak;
+      exp_each(x);
+      JATTN_EACH (n) store(scores[j + n], x[n]);
+      total += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+    store(tile.peak + place.lane, peak);
+    store(tile.total + place.lane, load(tile.total + place.lane) * keep + total);
+    return keep;
   }
 
-  void finish(const Tile& tile, Index part) {
+  __attribute__((noinline)) void finish(const Tile& tile, Index part) {
     if (!plan_.narrow) transpose(finished_, tile.out, call_.dv, tile.lanes);
     const Matrix sums = plan_.narrow ? Matrix(tile.out) : finished_;
     const auto outs = plan_.rows_of<float>(head_, Out, tile);
@@ -175,7 +173,7 @@ inline void forward(const Call& whole) {
   }
   Tasks::run(call.pool, plan.threads, blocks * parts, [&](Tasks& tasks) {
     Forward worker(plan, block_tiles, parts);
-    for (Index task; tasks.take(task);) worker.run(task);
+    for (Tasks::Turn turn; tasks.take(turn);) worker.run(turn);
   });
   if (parts > 1) merge(whole, call, parts);
 }

@@ -3,7 +3,9 @@
 typedef double Doubles __attribute__((vector_size(8 * kLanes)));
 
 JATTN_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
-JATTN_INLINE Vec with_sign(Vec size, Vec of) { return (Vec)((Bits)size | ((Bits)of & 0x80000000u)); }
+JATTN_INLINE Vec with_sign(Vec size, Vec of) {
+  return (Vec)((Bits)size | ((Bits)of & 0x80000000u));
+}
 
 // For the rare ones, the C library will do.
 inline Vec by_lane(float (*function)(float), Vec x) {
@@ -34,8 +36,9 @@ JATTN_INLINE Ints truncate(Vec x) {
 // Doubles divide integers of 32 bits exactly. Dividing by 0 gives all ones, and overflow gives a.
 template <class T>
 JATTN_INLINE T quotient(T a, T b) {
-  const Ints overflows = std::is_same_v<T, Ints> ? ((Ints)a == INT32_MIN) & ((Ints)b == -1) : Ints{};
-  const T divisor = (b == 0) | overflows ? T{} + 1 : b;
+  const Ints overflows =
+      std::is_same_v<T, Ints> ? ((Ints)a == INT32_MIN) & ((Ints)b == -1) : Ints{};
+  const T divisor = ((b == 0) | overflows) ? T{} + 1 : b;
   const Doubles exact =
       __builtin_convertvector(a, Doubles) / __builtin_convertvector(divisor, Doubles);
   return __builtin_convertvector(exact, T) | (T)(b == 0);
@@ -59,7 +62,7 @@ JATTN_INLINE Vec log(Vec x) {
   // log 2 comes in two parts, of which the first times e is exact.
   const Vec y = e * 0.693359375f + (f - (r * (f - tail) + e * 2.12194440e-4f));
   const Vec special = x == 0 ? splat(-INFINITY) : x > 0 ? x : splat(NAN);
-  return (x > 0) & (x < INFINITY) ? y : special;
+  return ((x > 0) & (x < INFINITY)) ? y : special;
 }
 
 // sin x, or cos x as the sine a quarter turn on. Half turns are taken off in double precision.

@@ -30,6 +30,7 @@ namespace jattn::JATTN_NAMESPACE {
 // Each builds on those above it.
 #include "simd.h"
 #include "functions.h"
+#include "prefetch.h"
 #include "matrix.h"
 #include "narrow.h"
 #include "plan.h"

@@ -62,13 +62,13 @@ class Machine {
   JATTN_INLINE Strip compute(const Instruction& next, Index keys) {
     const Strip x = values_[next.a], y = values_[next.b], z = values_[next.c];
     float* const to = registers_[next.to];
-#define JATTN_CASE(name, T, result)                                           \
-  case Operation::name:                                                       \
-    JATTN_PRAGMA(GCC unroll 2)                                                \
-    for (Index j = 0; j < keys; ++j) {                                        \
+#define JATTN_CASE(name, T, result)                                            \
+  case Operation::name:                                                        \
+    JATTN_PRAGMA(GCC unroll 2)                                                 \
+    for (Index j = 0; j < keys; ++j) {                                         \
       [[maybe_unused]] const T a = x.at<T>(j), b = y.at<T>(j), c = z.at<T>(j); \
-      store(to + j * kLanes, (Vec)(result));                                  \
-    }                                                                         \
+      store(to + j * kLanes, (Vec)(result));                                   \
+    }                                                                          \
     break;
     switch (next.operation) {
       JATTN_ARITHMETIC(JATTN_CASE)
@@ -158,7 +158,8 @@ class Machine {
       }
       JATTN_UNROLL
       for (int n = 0; n < kLanes; ++n) {
-        std::memcpy(to + j * kLanes + n, from + Index{4} * std::min(load<uint32_t>(at + n), last), 4);
+        std::memcpy(to + j * kLanes + n, from + Index{4} * std::min(load<uint32_t>(at + n), last),
+                    4);
       }
     }
     return {to, kLanes};
@@ -191,7 +192,8 @@ class Machine {
       return;
     }
     float* to[kLanes];  // a spare lane adds 0 to the last query's row
-    for (int n = 0; n < kLanes; ++n) to[n] = rows[place.lane + n] + key_tile_ * kTileKeys + place.key;
+    for (int n = 0; n < kLanes; ++n)
+      to[n] = rows[place.lane + n] + key_tile_ * kTileKeys + place.key;
     int j = 0;
     for (; j + kLanes <= place.keys; j += kLanes) {
       Vec x[kLanes];

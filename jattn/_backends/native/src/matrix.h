@@ -40,17 +40,20 @@ JATTN_INLINE Vec load_as_float(const char* from, Index first, Index count = kLan
 
 template <Type kType>
 JATTN_INLINE void read_row(float* to, const char* from, Index n, float factor) {
+  if (n < kLanes) return store(to, factor * load_as_float<kType>(from, 0, n));
   Index i = 0;
   for (; i + kLanes <= n; i += kLanes) store(to + i, factor * load_as_float<kType>(from, i));
-  if (i < n) store(to + i, factor * load_as_float<kType>(from, i, n - i));
+  if (i == n) return;
+  store(to + i, Vec{});
+  store(to + n - kLanes, factor * load_as_float<kType>(from, n - kLanes));
 }
 
 // to = factor * from, in float32, and zeros up to a whole vector.
-inline void read_row(float* to, const char* from, Type type, Index n, float factor = 1) {
-  if (type == Type::Float32) return read_row<Type::Float32>(to, from, n, factor);
-  if (type == Type::Float16) return read_row<Type::Float16>(to, from, n, factor);
-  if (type == Type::Int8) return read_row<Type::Int8>(to, from, n, factor);
-  read_row<Type::BFloat16>(to, from, n, factor);
+JATTN_INLINE void read_row(float* to, const char* from, Type type, Index n, float factor = 1) {
+  if (type == Type::Float32) read_row<Type::Float32>(to, from, n, factor);
+  else if (type == Type::Float16) read_row<Type::Float16>(to, from, n, factor);
+  else if (type == Type::Int8) read_row<Type::Int8>(to, from, n, factor);
+  else read_row<Type::BFloat16>(to, from, n, factor);
 }
 
 // to = factor * from, or to += factor * from. Touches exactly n values.
@@ -75,29 +78,6 @@ inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
     }
   }
 }
-
-// Into the second-level cache. The address need not be valid.
-JATTN_INLINE void prefetch(const char* from, Index offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0,
-                     2);
-}
-
-// Rows that will be needed soon. Products fetch them one at a time while they compute.
-struct Prefetcher {
-  struct Stream {
-    const char* start = nullptr;
-    Index rows = 0, stride = 0, bytes = 0, done = 0;
-
-    JATTN_INLINE void step() {
-      if (done == rows) return;
-      const char* row = start + done++ * stride;
-      for (Index at = 0; at < bytes; at += 64) prefetch(row, at);
-    }
-  };
-  Stream streams[2];
-
-  JATTN_INLINE void step() { streams[0].step(), streams[1].step(); }
-};
 
 // The left factor of a product. It is read one number at a time, so any layout will do.
 struct Left {
@@ -162,7 +142,10 @@ template <int kRows, int kVectors>
 __attribute__((noinline)) void multiply_panel(const Product& product, Prefetcher& ahead, Index row,
                                               Index column) {
   const Product p = product;  // a copy, which no store can alias
-  for (; row + kRows <= p.rows; row += kRows) {
+  // A last block of one or two rows would mostly wait, so two middling blocks take its place.
+  const Index over = (p.rows - row) % kRows;
+  const Index end = kRows > 4 && (over == 1 || over == 2) ? p.rows - kRows : p.rows;
+  for (; row + kRows <= end; row += kRows) {
     ahead.step();
     multiply_block<kRows, kVectors>(p, row, column);
   }

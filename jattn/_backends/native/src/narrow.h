@@ -1,13 +1,14 @@
-// The two products for a tile of at most kLanes / 2 queries, as in decoding. Memory is the limit
+// The two products for a tile of at most kNarrow queries, as in decoding. Memory is the limit
 // here, so K and V are read once, where they lie and in their own type, with vectors along a row.
+
+constexpr int kNarrow = std::min(kLanes, 8);
 
 // Rows of K or V, each of whole vectors.
 struct Stored {
   const char* data;
   Index stride;
   Type type;
-  Index ahead = 0;  // how many bytes further on to prefetch
-  Stored from(Index row) const { return {data + row * stride, stride, type, ahead}; }
+  Stored from(Index row) const { return {data + row * stride, stride, type}; }
 };
 
 struct NarrowProduct {
@@ -20,20 +21,17 @@ struct NarrowProduct {
 // scores = stored queries^T
 struct Dots {
   template <Type kType, int kQueries>
-  __attribute__((noinline)) static void run(const NarrowProduct& product) {
+  __attribute__((noinline)) static void run(Prefetcher& ahead, const NarrowProduct& product) {
     constexpr int kKeys = kLanes / kQueries;
     const NarrowProduct p = product;
     for (Index key = 0; key < p.keys; key += kKeys) {
       const char* rows[kKeys];
       JATTN_UNROLL
       for (int i = 0; i < kKeys; ++i) rows[i] = p.stored.from(std::min(key + i, p.keys - 1)).data;
+      ahead.keep_up(kKeys * p.width);
       Vec sums[kLanes] = {};
       Index at = 0;
       do {
-        if (at * size_of(kType) % 64 == 0) {
-          JATTN_UNROLL
-          for (int i = 0; i < kKeys; ++i) prefetch(rows[i], at * size_of(kType) + p.stored.ahead);
-        }
         JATTN_UNROLL
         for (int i = 0; i < kKeys; ++i) {
           const Vec x = load_as_float<kType>(rows[i], at);
@@ -54,24 +52,24 @@ struct Dots {
 // queries += scores^T stored
 struct Mix {
   template <Type kType, int kQueries>
-  __attribute__((noinline)) static void run(const NarrowProduct& product) {
-    constexpr int kVectors = kQueries == 1 ? 4 : kLanes == 16 && kQueries < 8 ? 4 : 8 / kQueries;
-    constexpr Index kKeys = 16;  // few enough that the rows are read nearly in order
+  __attribute__((noinline)) static void run(Prefetcher& ahead, const NarrowProduct& product) {
+    constexpr int kVectors = std::min(4, kRegisters / 2 / kQueries);
+    constexpr Index kKeys = 16;  // few enough that their rows stay in the first-level cache
     const NarrowProduct p = product;
     for (Index key = 0; key < p.keys; key += kKeys) {
       const Index end = std::min(key + kKeys, p.keys);
       Index at = 0;
       for (; at + (kVectors - 1) * kLanes < p.width; at += kVectors * kLanes) {
-        block<kType, kQueries, kVectors>(p, key, end, at);
+        block<kType, kQueries, kVectors>(ahead, p, key, end, at);
       }
-      for (; at < p.width; at += kLanes) block<kType, kQueries, 1>(p, key, end, at);
+      for (; at < p.width; at += kLanes) block<kType, kQueries, 1>(ahead, p, key, end, at);
     }
   }
 
   template <Type kType, int kQueries, int kVectors>
-  JATTN_INLINE static void block(const NarrowProduct& p, Index key, Index end, Index at) {
-    constexpr Index kBytes = kVectors * kLanes * size_of(kType);
-    const bool new_line = at * size_of(kType) % 64 == 0;
+  JATTN_INLINE static void block(Prefetcher& ahead, const NarrowProduct& p, Index key, Index end,
+                                 Index at) {
+    ahead.keep_up((end - key) * kVectors * kLanes);
     Vec sums[kQueries * kVectors];
     JATTN_UNROLL
     for (int n = 0; n < kQueries * kVectors; ++n) {
@@ -79,9 +77,6 @@ struct Mix {
     }
     do {
       const char* row = p.stored.from(key).data + at * size_of(kType);
-      if (kBytes >= 64 || new_line) {
-        for (Index line = 0; line < kBytes; line += 64) prefetch(row, line + p.stored.ahead);
-      }
       JATTN_UNROLL
       for (int j = 0; j < kVectors; ++j) {
         const Vec x = load_as_float<kType>(row, j * kLanes);
@@ -97,12 +92,12 @@ struct Mix {
 };
 
 template <class Which, int kQueries = 1>
-void multiply_narrow(const NarrowProduct& p, Index queries) {
-  if constexpr (kQueries < kLanes / 2) {
-    if (queries > kQueries) return multiply_narrow<Which, 2 * kQueries>(p, queries);
+void multiply_narrow(Prefetcher& ahead, const NarrowProduct& p, Index queries) {
+  if constexpr (kQueries < kNarrow) {
+    if (queries > kQueries) return multiply_narrow<Which, 2 * kQueries>(ahead, p, queries);
   }
-  if (p.stored.type == Type::Float32) Which::template run<Type::Float32, kQueries>(p);
-  else if (p.stored.type == Type::Float16) Which::template run<Type::Float16, kQueries>(p);
-  else if (p.stored.type == Type::Int8) Which::template run<Type::Int8, kQueries>(p);
-  else Which::template run<Type::BFloat16, kQueries>(p);
+  if (p.stored.type == Type::Float32) Which::template run<Type::Float32, kQueries>(ahead, p);
+  else if (p.stored.type == Type::Float16) Which::template run<Type::Float16, kQueries>(ahead, p);
+  else if (p.stored.type == Type::Int8) Which::template run<Type::Int8, kQueries>(ahead, p);
+  else Which::template run<Type::BFloat16, kQueries>(ahead, p);
 }

@@ -11,7 +11,7 @@
   X(mul_f, Vec, a * b)                                      \
   X(div_f, Vec, a / b)                                      \
   X(max_f, Vec, a != a ? a : max(a, b))                     \
-  X(min_f, Vec, (a != a) | (a < b) ? a : b)                 \
+  X(min_f, Vec, ((a != a) | (a < b)) ? a : b)               \
   X(eq_f, Vec, a == b)                                      \
   X(ne_f, Vec, a != b)                                      \
   X(lt_f, Vec, a < b)                                       \
@@ -54,6 +54,7 @@
   X(left_i, Bits, b < 32 ? a << (b & 31) : Bits{})          \
   X(right_u, Bits, b < 32 ? a >> (b & 31) : Bits{})         \
   X(right_i, Bits, (Ints)a >> (Ints)(b < 31 ? b : Bits{} + 31)) \
+  X(stir_u, Bits, (a ^ a >> (b & 31)) * c)                  \
   X(select, Ints, a < 0 ? b : c)
 
 // Here c is a plain number, not an instruction's.

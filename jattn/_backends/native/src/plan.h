@@ -37,14 +37,14 @@ class Plan {
         key_tiles(ceil_div(call.k_len, kTileKeys)),
         rows(call.members * std::min<Index>(call.q_len, kTileRows)),
         lanes(whole_vectors(rows)),
-        narrow(rows <= kLanes / 2),
+        narrow(rows <= kNarrow),
         threads(useful_threads()),
         table_(call[Table].data, call[Table].data + call[Table].bytes) {}
 
   const Call& call;
   const Index member_tiles, query_tiles, key_tiles;
   const Index rows, lanes;  // of the largest tile
-  const bool narrow;        // too few rows to fill a vector, as in decoding
+  const bool narrow;        // few rows, as in decoding
   const Index threads;
 
   // How many query tiles to take through the keys together: as many as stay in the second-level
@@ -73,9 +73,13 @@ class Plan {
   // Whether an operand may differ between the queries of one tile.
   bool varies_by_lane(const Operand& x) const { return x.query || (x.group && call.members > 1); }
 
+  // The first member of the group, and the first query, of a tile.
+  std::pair<Index, Index> corner(Index index) const {
+    return {index % member_tiles * call.members, index / member_tiles * kTileRows};
+  }
+
   void describe(QueryTile& tile, const Head& head, Index index) const {
-    const Index across = index % member_tiles, down = index / member_tiles;
-    const Index member = across * call.members, position = down * kTileRows;
+    const auto [member, position] = corner(index);
     const int members = std::min(call.members, call.group - member);
     const int positions = std::min<Index>(kTileRows, call.q_len - position);
     int i = 0;
@@ -88,7 +92,8 @@ class Plan {
     std::fill(tile.member + i, tile.member + tile.lanes, tile.member[i - 1]);
     std::fill(tile.position + i, tile.position + tile.lanes, tile.position[i - 1]);
     const Operand& table = call[Table];
-    tile.table_row = (head.get(Table) - table.data) + across * table.group + down * table.query;
+    tile.table_row = (head.get(Table) - table.data) + member / call.members * table.group +
+                     position / kTileRows * table.query;
   }
 
   JATTN_INLINE Cover cover(const QueryTile& tile, Index key_tile) const {

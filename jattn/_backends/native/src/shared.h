@@ -3,8 +3,8 @@
 
 class SharedGradients {
  public:
-  // Into how many runs to cut the owners. Each run needs copies, so large gradients mean fewer runs,
-  // and the threads then share the work by parts.
+  // Into how many runs to cut the owners. Each run needs copies, so large gradients mean fewer
+  // runs, and the threads then share the work by parts.
   static Index runs(const Plan& plan, Index owners) {
     constexpr Index kCopiedBytes = 16 << 20;
     const Call& call = plan.call;

@@ -47,24 +47,40 @@ JATTN_INLINE bool any(Ints x) {
 #endif
 }
 
+#define JATTN_EACH(n) \
+  JATTN_UNROLL        \
+  for (int n = 0; n < kCount; ++n)
+
 // e^x for x <= 89, within 2e-7 of 2^(x log2 e). Exactly 1 at 0, exactly 0 at -inf, NaN at NaN.
-JATTN_INLINE Vec exp(Vec x) {
-  x *= 1.44269504f;
+// Each step waits for the last, so several vectors take the steps together.
+template <int kCount>
+JATTN_INLINE void exp_each(Vec (&x)[kCount]) {
+  Vec f[kCount], power[kCount];
+  JATTN_EACH (n) x[n] *= 1.44269504f;
 #if JATTN_LANES == 16
-  const Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  JATTN_EACH (n) f[n] = _mm512_reduce_ps(x[n], _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 #else
   constexpr float kRound = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
-  x = max(splat(-127), x);
-  const Vec rounded = x + kRound, f = x - (rounded - kRound);
+  JATTN_EACH (n) f[n] = max(splat(-127), x[n]);
+  JATTN_EACH (n) x[n] = f[n] + kRound;
+  JATTN_EACH (n) f[n] -= x[n] - kRound;
 #endif
-  const Vec power =
-      1 + f * (0.693146978f + f * (0.240222421f + f * (0.0555073375f +
-                                                       f * (0.00967151297f + f * 0.00132647274f))));
+  JATTN_EACH (n) power[n] = 0.00967151297f + f[n] * 0.00132647274f;
+  JATTN_EACH (n) power[n] = 0.0555073375f + f[n] * power[n];
+  JATTN_EACH (n) power[n] = 0.240222421f + f[n] * power[n];
+  JATTN_EACH (n) power[n] = 0.693146978f + f[n] * power[n];
+  JATTN_EACH (n) power[n] = 1 + f[n] * power[n];
 #if JATTN_LANES == 16
-  return _mm512_maskz_scalef_ps(0xffff, power, x - f);
+  JATTN_EACH (n) x[n] = _mm512_maskz_scalef_ps(0xffff, power[n], x[n] - f[n]);
 #else
-  return power * (Vec)((Bits)rounded << 23);
+  JATTN_EACH (n) x[n] = power[n] * (Vec)((Bits)x[n] << 23);
 #endif
+}
+
+JATTN_INLINE Vec exp(Vec x) {
+  Vec one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 JATTN_INLINE Vec sqrt(Vec x) {

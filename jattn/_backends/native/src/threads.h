@@ -46,14 +46,26 @@ class FlushDenormals {
 
 class Tasks {
  public:
-  explicit Tasks(Index count) : count_(count) {}
+  Tasks(Index count, Index threads) : count_(count), threads_(threads) {}
 
-  bool take(Index& task) { return (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_; }
+  // A thread's task, and the one that it will do after that, or kNone.
+  static constexpr Index kNone = -1;
+  struct Turn {
+    Index task = kNone, next = kNone;
+  };
+
+  // Claims a task ahead, so that its data can be prefetched, except toward the end, where that
+  // would leave other threads idle.
+  bool take(Turn& turn) {
+    turn.task = turn.next == kNone ? claim() : turn.next;
+    turn.next = turn.task + 4 * (threads_ - 1) < count_ ? claim() : kNone;
+    return turn.task != kNone;
+  }
 
   // Runs `work`, which takes tasks until none is left, on up to `threads` threads. The caller is
   // one of them and waits only for helpers that have begun, so a busy pool cannot deadlock it.
   static void run(const Pool& pool, Index threads, Index count, std::function<void(Tasks&)> work) {
-    auto tasks = std::make_shared<Tasks>(count);
+    auto tasks = std::make_shared<Tasks>(count, threads);
     tasks->work_ = std::move(work);
     for (Index i = 1; i < std::min(threads, count); ++i) pool.schedule([tasks] { tasks->help(); });
     tasks->work();
@@ -62,6 +74,11 @@ class Tasks {
   }
 
  private:
+  Index claim() {
+    const Index task = next_.fetch_add(1, std::memory_order_relaxed);
+    return task < count_ ? task : kNone;
+  }
+
   void work() {
     FlushDenormals guard;
     try {
@@ -89,7 +106,7 @@ class Tasks {
     idle_.wait(lock, [this] { return helpers_ == 0; });
   }
 
-  const Index count_;
+  const Index count_, threads_;
   std::function<void(Tasks&)> work_;
   std::atomic<Index> next_{0};
   std::atomic<int> helpers_{0};

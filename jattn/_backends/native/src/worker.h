@@ -17,19 +17,15 @@ class KeyRows {
         copy_(in_place_ ? 0 : kTileKeys, width),
         cleaned_(plan.call.program.has(Mask) ? kTileKeys : 0, width) {}
 
-  void read(const Head& head, Index key_tile, Index next, Prefetcher::Stream& ahead) {
-    const char* start = head.get(name_);
-    const Index tile_bytes = kTileKeys * x_.key, skip = (next - key_tile) * tile_bytes;
-    rows_ = {start + key_tile * tile_bytes, x_.key, x_.type, skip};
-    const bool more = next < plan_.key_tiles;
-    ahead = {more ? rows_.data + skip : start, more ? plan_.keys_in(next) : 0, x_.key,
-             width_ * size_of(x_.type)};
+  __attribute__((noinline)) void read(const Head& head, Index key_tile, Prefetcher& ahead) {
+    const Stored from{head.get(name_) + key_tile * kTileKeys * x_.key, x_.key, x_.type};
+    rows_ = in_place_ ? from : stored(copy_);
     if (in_place_) return;
-    for (Index j = 0, count = plan_.keys_in(key_tile); j < count; ++j) {
-      if (plan_.narrow) ahead.step();
-      read_row(copy_[j], rows_.from(j).data, x_.type, width_);
+    const Matrix to = copy_;
+    for (Index j = 0, count = plan_.keys_in(key_tile), width = width_; j < count; ++j) {
+      if (plan_.narrow) ahead.keep_up(width);
+      read_row(to[j], from.from(j).data, from.type, width);
     }
-    rows_ = stored(copy_);
   }
 
   Stored rows() const { return rows_; }
@@ -88,6 +84,8 @@ struct QueryRows {
   Index width;
 };
 
+constexpr int kPaddedKeys = kTileKeys + 16;  // some loops run a few keys past the last
+
 // What one thread keeps from task to task, in either pass.
 class Worker {
  protected:
@@ -96,12 +94,13 @@ class Worker {
         call_(plan.call),
         program_(call_.program),
         parts_(parts),
+        ahead_(call_.d + call_.dv),
         machine_(plan, head_),
         pieces_(plan),
-        scores_(kTileKeys + kLanes, plan.lanes),  // a narrow product writes some rows too many
+        scores_(kPaddedKeys, plan.lanes),
         k_(plan, K, call_.d, only_narrow),
         v_(plan, V, call_.dv, only_narrow) {
-    if (plan.narrow) clear(scores_, kTileKeys);  // the spare lanes, which no product writes
+    if (plan.narrow) clear(scores_, kPaddedKeys);  // the spare lanes, which no product writes
   }
 
   // Makes this the current tile, and cuts it into pieces. False if there is nothing to compute.
@@ -115,16 +114,41 @@ class Worker {
   }
 
   void read_keys(Index key_tile, Index next) {
-    k_.read(head_, key_tile, next, ahead_.streams[0]);
-    v_.read(head_, key_tile, next, ahead_.streams[1]);
+    if (next < plan_.key_tiles) ahead_.want_keys(keys(head_, K, next), keys(head_, V, next));
+    k_.read(head_, key_tile, ahead_), v_.read(head_, key_tile, ahead_);
+  }
+
+  // One tile's rows of an array like K.
+  Stream keys(const Head& head, Name name, Index key_tile) const {
+    const Index stride = call_[name].key;
+    return {head.get(name) + key_tile * kTileKeys * stride, plan_.keys_in(key_tile), stride,
+            row_bytes(name)};
+  }
+
+  // Asks for some tiles' rows of an array like q; of their first head, if several share a tile.
+  void want_queries(const Head& head, Name name, Index begin, Index end) {
+    const Operand& x = call_[name];
+    for (Index index = begin; index < std::min(end, plan_.query_tiles); ++index) {
+      const auto [member, position] = plan_.corner(index);
+      const char* start = head.get(name) + member * x.group + position * x.query;
+      const Index rows = std::min<Index>(kTileRows, call_.q_len - position);
+      ahead_.want_later({start, rows, x.query, row_bytes(name)});
+    }
+  }
+
+  Index row_bytes(Name name) const {
+    return (name == V || name == Out || name == DV ? call_.dv : call_.d) *
+           size_of(call_[name].type);
   }
 
   // The scaled products, before any modifier or mask.
   void multiply_scores(const QueryTile& tile, const QueryRows& q, const Piece& piece) {
     const Matrix to = piece.of(scores_);
     const Stored k = k_.rows().from(piece.key);
-    if (plan_.narrow) return multiply_narrow<Dots>({to, k, q.rows, piece.keys, call_.d}, tile.rows);
-    multiply(ahead_, {to, plain(k), q.columns.from(0, piece.lane), piece.keys, piece.lanes, call_.d});
+    if (plan_.narrow)
+      return multiply_narrow<Dots>(ahead_, {to, k, q.rows, piece.keys, call_.d}, tile.rows);
+    multiply(ahead_,
+             {to, plain(k), q.columns.from(0, piece.lane), piece.keys, piece.lanes, call_.d});
   }
 
   Strip products(Place place) const { return strip_of(scores_.from(place.key, place.lane)); }
@@ -156,7 +180,7 @@ class Worker {
   const Call& call_;
   const Program& program_;
   const Index parts_;
-  Head head_;
+  Head head_, next_head_;
   Prefetcher ahead_;
   Machine machine_;
   Pieces pieces_;
