@@ -229,9 +229,7 @@ def test_flax_options_are_refused_by_name(options, message):
 @pytest.mark.parametrize("drop_in", [compat.dot_product_attention, compat.flax_attention_fn])
 def test_a_backend_can_be_named(drop_in, splash):
     oracle.assert_close(drop_in(Q, K, V, backend=splash), drop_in(Q, K, V, backend="reference"))
-    with pytest.raises(
-        ValueError, match="'splash' cannot take this call: it takes no bias"
-    ):
+    with pytest.raises(ValueError, match="'splash' cannot take this call: it takes no bias"):
         drop_in(Q, K, V, bias=np.zeros((1, 1), "f4"), backend=splash)
 
 

@@ -124,7 +124,8 @@ def check_boolean(mask: Array) -> None:
     if mask.dtype != jnp.bool_:
         raise TypeError(
             f"mask must be boolean (True means 'may read'), got {mask.dtype}. For ones and zeros "
-            "use mask.astype(bool); pass values to be added to the scores as bias=."
+            "use mask.astype(bool), or masks.padding(mask) if they are a tokenizer's; "
+            "pass values to be added to the scores as bias=."
         )
 
 

@@ -4,8 +4,9 @@ The backends run it much later, once for each pass, when the variables that it r
 changed. So they get only its trace.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
+from jax.dtypes import float0
+from jax.extend.core import Jaxpr, jaxpr_as_fun
 
+from jattn._core.fingerprint import fingerprint, primitives
 from jattn._core.grid import Cells, map_axes
 from jattn._core.varying import call_unmarked
 
@@ -65,8 +68,9 @@ class UserFunction:
             raise TypeError(f"from_fn takes a function first, got {type(fn).__name__}.")
         values: tuple[Any, ...] = ()
         if inspect.isfunction(fn):
-            named = inspect.getclosurevars(fn)
-            values = (*named.nonlocals.values(), *named.globals.values())
+            with contextlib.suppress(ValueError):  # one of them is only assigned later
+                named = inspect.getclosurevars(fn)
+                values = (*named.nonlocals.values(), *named.globals.values())
         plain = (int, float, str, type(None))
         return cls(fn, tuple(repr(x) if isinstance(x, plain) else id(x) for x in values), values)
 
@@ -76,6 +80,7 @@ class UserFunction:
         dtypes: list[Any] = [None]
         if takes_score:  # only the backend knows which it will compute in
             dtypes = list({jnp.dtype("float32"): 0, jax.dtypes.canonicalize_dtype(float): 0})
+        _check_arity(name, self.fn, takes_score, len(types))
         traces = {}
         constants: list[Any] = []
         # With no mesh in it, a trace can run on any device's share.
@@ -88,7 +93,9 @@ class UserFunction:
                 traces[dtype] = trace, len(constants)
                 constants += [x if isinstance(x, Array) else np.array(x) for x in trace.consts]
             opened = {dtype: _opened(*each, constants) for dtype, each in traces.items()}
-            traced = Traced(tuple(map(_identity, opened.values())), opened)
+            if takes_score:
+                opened = {dtype: _with_traced_vjp(each) for dtype, each in opened.items()}
+            traced = Traced(tuple(map(fingerprint, opened.values())), opened)
         return traced, [jnp.asarray(x) for x in constants]
 
 
@@ -96,6 +103,18 @@ def type_of(x: Any, without: int = 0) -> jax.ShapeDtypeStruct:
     """An array's shape, less some leading axes, and its element type."""
     weak = getattr(x, "weak_type", False)
     return jax.ShapeDtypeStruct(x.shape[without:], x.dtype, weak_type=weak)
+
+
+def _check_arity(name: str, fn: Any, takes_score: bool, arrays: int) -> None:
+    expected = ["score"] * takes_score + ["head", "query", "key"]
+    if inspect.isfunction(fn) or inspect.ismethod(fn):
+        try:
+            inspect.signature(fn, follow_wrapped=False).bind(*expected, *range(arrays))
+        except TypeError as error:
+            raise TypeError(
+                f"The function given to {name}.from_fn must take ({', '.join(expected)}) and then "
+                f"the {arrays} arguments given after it: {error}."
+            ) from None
 
 
 def _check(name: str, trace: Any, dtype: type) -> None:
@@ -125,59 +144,16 @@ def _opened(trace: Any, start: int, constants: list[Any]) -> Any:
     return jax.make_jaxpr(run)(*map(type_of, [*trace.in_avals, *constants]))
 
 
-def _identity(trace: Any) -> tuple[Any, ...]:
-    """All that a trace computes. Custom derivatives are traced lazily, so that is done here too."""
-    if "custom_jvp_call" not in _primitives(trace.jaxpr):
-        return _fingerprint(trace)
-
-    def derivative(*xs: Array) -> Any:
-        tangents = tuple(
-            x if jnp.issubdtype(x.dtype, jnp.inexact) else np.zeros(x.shape, jax.dtypes.float0)
-            for x in xs
-        )
-        return jax.jvp(jaxpr_as_fun(trace), xs, tangents)
-
-    try:
-        return _fingerprint((trace, jax.make_jaxpr(derivative)(*map(type_of, trace.in_avals))))
-    except (TypeError, ValueError, NotImplementedError):  # it may still run forward
-        return (object(),)
-
-
-def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
-    for eqn in jaxpr.eqns:
-        yield eqn.primitive.name
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _primitives(inner)
-
-
-def _fingerprint(value: Any) -> Any:
-    """Hashable, and equal for equal programs, though their variables are other objects."""
-    if isinstance(value, tuple | list):
-        return tuple(map(_fingerprint, value))
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
-        return value
-    jaxpr: Any = getattr(value, "jaxpr", value)
-    numbers: dict[int, int] = {}
-
-    def names(variables: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(
-            (
-                x.aval,
-                _bits(x.val) if isinstance(x, Literal) else numbers.setdefault(id(x), len(numbers)),
-            )
-            for x in variables
-        )
-
-    def step(eqn: Any) -> tuple[Any, ...]:
-        params = [each for each in eqn.params.items() if each[0] != "jvp_jaxpr_fun"]
-        return eqn.primitive, names(eqn.invars), _fingerprint(params), names(eqn.outvars)
-
-    inputs = names([*jaxpr.constvars, *jaxpr.invars])
-    constants = tuple(map(_bits, getattr(value, "consts", ())))
-    return inputs, constants, *map(step, jaxpr.eqns), names(jaxpr.outvars)
-
-
-def _bits(x: Any) -> bytes:
-    is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
-    with jax.ensure_compile_time_eval():
-        return np.asarray(jax.random.key_data(x) if is_key else x).tobytes()
+def _with_traced_vjp(trace: Any) -> Any:
+    """JAX would call a `custom_vjp`'s Python rules only in the backward pass."""
+    if "custom_vjp_call" not in primitives(trace.jaxpr):
+        return trace
+    run, types = jaxpr_as_fun(trace), list(map(type_of, trace.in_avals))
+    pullback = jax.make_jaxpr(lambda dy, *xs: jax.vjp(run, *xs)[1]([dy]))
+    backward = jaxpr_as_fun(pullback(type_of(trace.out_avals[0]), *types))
+    fixed = jax.custom_vjp(lambda *xs: run(*xs)[0])
+    fixed.defvjp(
+        lambda *xs: (fixed(*xs), xs),
+        lambda xs, dy: tuple(None if x.dtype == float0 else x for x in backward(dy, *xs)),
+    )
+    return jax.make_jaxpr(fixed)(*types)

@@ -100,12 +100,16 @@ def attend(q: Array, k: Array, v: Array, options: Options) -> Any:
 def off_grid(result: Output, q: Array, options: Options) -> Any:
     """What `attention` returns, from what a backend does."""
     result = jax.tree.map(ungroup_heads, result)
-    if (placed := options.placed(q.shape[-2])) is not None:  # a traced offset cannot raise
-        placed = placed.reshape(placed.shape + (1,) * (q.ndim - placed.ndim))
-        result = jax.tree.map(lambda x: jnp.where(placed, x, jnp.nan), result)
+    for valid in options.in_range(q.shape[-2]):
+        valid = valid.reshape(valid.shape + (1,) * (q.ndim - valid.ndim))
+        result = jax.tree.map(partial(_nan_unless, valid), result)
     if options.return_lse:
         return result[0].astype(q.dtype), result[1][..., 0]
     return result.astype(q.dtype)
+
+
+def _nan_unless(valid: Array, x: Array) -> Array:
+    return jnp.where(valid, x, jnp.nan)
 
 
 @partial(jax.jit, static_argnames="max_bytes")

@@ -22,7 +22,8 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
     >>> bool(jnp.allclose(merge_attention(*parts)[0], jattn.attention(q, k, v), atol=1e-2))
     True
     """
-    if not parts or not all(isinstance(part, tuple | list) and len(part) == 2 for part in parts):
+    pairs = all(isinstance(part, tuple | list) and len(part) == 2 for part in parts)
+    if not parts or not pairs or isinstance(parts[0][0], tuple):
         raise TypeError(
             "merge_attention takes one or more (output, lse) pairs, each as an argument of its "
             "own. Make them with attention(..., return_lse=True)."

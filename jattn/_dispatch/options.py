@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ from jattn._dispatch import choice
 from jattn._engine.call import Call
 from jattn._engine.constants import Constants
 from jattn.functional import widen
-from jattn.masks._kinds import Mask, as_mask, depends_on_position
+from jattn.masks._kinds import Mask, TracedWindow, as_mask, depends_on_position
 from jattn.scores._kinds import ScoreMod, as_score_mod
 
 _EARLIEST = -(2**30)  # so that a key's position less a query's fits in int32
@@ -157,12 +158,14 @@ class Options(struct.PyTreeNode):
             constants=self.constants._replace(lengths=lengths if in_order else None),
         )
 
-    def placed(self, q_len: int) -> Array | None:
-        """For each example: do its queries' positions fit in int32? None if all surely do."""
-        if self.q_offset is None or self.q_offset_is_zero:
-            return None
-        offset = saturated(self.q_offset)
-        return (offset >= _EARLIEST) & (offset <= INT32_MAX - q_len)
+    def in_range(self, q_len: int) -> Iterator[Array]:
+        """For each example: are these values valid? Traced ones could not be checked earlier."""
+        if self.q_offset is not None and not self.q_offset_is_zero:
+            offset = saturated(self.q_offset)
+            yield (offset >= _EARLIEST) & (offset <= INT32_MAX - q_len)
+        for part in () if self.mask is None else self.mask.parts():
+            if isinstance(part, TracedWindow):
+                yield from (part.left >= 0, part.right >= 0)
 
 
 KEYWORDS = tuple(inspect.signature(Options.of).parameters)[1:]

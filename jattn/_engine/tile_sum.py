@@ -76,7 +76,8 @@ class TileSum(Sweep):
                 return list(self._term_at(call, allowed, arrays))
 
             zeros = [jnp.zeros(each.shape(grid_shape(tiles, rank)), each.dtype) for each in results]
-            return jax.vjp(of_linear, *varying_alike(zeros, tiles))[1](tiles[-cotangents:])
+            transposed = jax.linear_transpose(of_linear, *varying_alike(zeros, tiles))
+            return transposed(tiles[-cotangents:])
 
         positions, kernels = self.transposed
         kernels = kernels if positions == tuple(types) else {}

@@ -71,7 +71,8 @@ class Config:
         key = self._key(name)
         return ValueError(
             f"{self.where} has {key}={brief(self.values.get(key))}, but from_pretrained supports "
-            f"only {supported}. Build a jattn.MultiHeadAttention yourself for such a model."
+            f"only {supported}. Correct it if it is a mistake, or else build a "
+            "jattn.MultiHeadAttention yourself."
         )
 
     def refuse_unread(self, ignore: Collection[str], all_matter: bool = False) -> None:

@@ -41,7 +41,8 @@ def _parameters(config: Config, kind: str) -> tuple[Config, float]:
         if not new.keys() <= {"full_attention", "sliding_attention"}:
             raise config.refusal("rope_parameters", "a section for each kind of layer")
         if kind == "sliding_attention":
-            base = config.get("local_rope_theta", float, base)
+            if config.values.get("local_rope_theta", 0) is not None:  # ModernBERT's null: the same
+                base = config.get("local_rope_theta", float)
             old = config.get("local_rope_scaling", dict, {})
         new = Config(new, f"{config.where}'s rope_parameters").get(kind, dict, {})
         old = old and new | old

@@ -11,6 +11,8 @@ from jattn._core.grid import Cells
 from jattn.masks import _kinds as kinds
 from jattn.masks._kinds import Mask
 
+_INTERVALS = kinds.Window, kinds.TracedWindow, kinds.Chunked
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -59,7 +61,7 @@ def read(mask: Mask | None) -> Reading:
     intervals, rest, segments = [], [], None
     flags: list[Array] = []
     for term in _terms(mask):
-        if type(term) in (kinds.Window, kinds.TracedWindow, kinds.Chunked) or _is_prefix(term):
+        if type(term) in _INTERVALS or _is_prefix(term):
             intervals.append(term)
         elif type(term) is kinds.Dense or type(term) is kinds.Padding:
             flags.append(term.array)

@@ -57,6 +57,19 @@ def test_positions_beyond_int32_are_loud(q_offset):
         assert np.isnan(jax.jit(attend)(q_offset)).all()
 
 
+def test_a_negative_window_is_loud():
+    def attend(left):
+        return jattn.attention(
+            Q[:, None], K[:, None], V[:, None], mask=masks.window(left, None), q_offset=0
+        )
+
+    with pytest.raises(ValueError, match="negative"):
+        attend(np.array([9, -1]))
+    output = jax.jit(attend)(np.array([9, -1]))
+    oracle.assert_close(output[0, 0], PLAIN[0])
+    assert np.isnan(output[1]).all()
+
+
 def test_ids_of_different_types_are_compared_by_value():
     ids, kv_ids = np.array([-1, 0, 0], "i1"), np.array([255] * 4 + [0] * 3, "u1")
     output = jattn.attention(Q, K, V, mask=masks.segments(ids, kv_ids))

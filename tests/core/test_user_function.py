@@ -117,3 +117,37 @@ def test_with_x64_a_float32_call_gets_a_float32_score():
             output = jattn.attention(*(x.astype(dtype) for x in (Q, K, V)), score_mod=modifier)
             wanted = oracle.attention(Q, K, V, modify=lambda s, factor=factor: s * factor)[0]
             oracle.assert_close(output, wanted, dtype)
+
+
+@pytest.mark.parametrize("backend", ["auto", "small-tiles", "reference"])
+def test_a_custom_vjp_works_and_is_traced_at_the_call(backend):
+    state = {"slope": 2.0}
+
+    @jax.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (x, None), lambda _, dy: (state["slope"] * dy,))
+
+    def attend(q):
+        modifier = scores.from_fn(
+            lambda s, h, i, j, n: same(s) * n[h].astype("f4"), np.ones(2, int)
+        )
+        output = jattn.attention(q, K, V, score_mod=modifier, backend=backend)
+        state["slope"] += 1
+        return output
+
+    gradient = jax.grad(lambda q: (jax.vmap(attend)(q[None])[0] * V).sum())(Q)
+    oracle.assert_close(gradient, 2 * oracle.attention(Q, K, V)[1](V)["q"])
+
+
+def test_a_variable_may_be_assigned_after_the_mask_is_made():
+    mask = masks.from_fn(lambda h, i, j: (j <= i) & (i - j < width))
+    for width in (2, 5):
+        wanted = oracle.attention(Q, K, V, allowed=band(width))[0]
+        oracle.assert_close(jattn.attention(Q, K, V, mask=mask), wanted)
+
+
+def test_other_arguments_are_named():
+    with pytest.raises(TypeError, match=r"must take \(head, query, key\)"):
+        jattn.attention(Q, K, V, mask=masks.from_fn(lambda b, h, i, j: j <= i))

@@ -1,0 +1,69 @@
+"""What a trace computes, as a hashable value: JAX itself compares traces by identity."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.dtypes import float0
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
+
+
+def fingerprint(trace: Any) -> tuple[Any, ...]:
+    """All that a trace computes. Custom derivatives are traced lazily, so that is done here too."""
+    if "custom_jvp_call" not in primitives(trace.jaxpr):
+        return _structure(trace)
+
+    def derivative(*xs: Array) -> Any:
+        tangents = tuple(
+            x if jnp.issubdtype(x.dtype, jnp.inexact) else np.zeros(x.shape, float0) for x in xs
+        )
+        return jax.jvp(jaxpr_as_fun(trace), xs, tangents)
+
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in trace.in_avals]
+    try:
+        return _structure((trace, jax.make_jaxpr(derivative)(*types)))
+    except (TypeError, ValueError, NotImplementedError):  # it may still run forward
+        return (object(),)
+
+
+def primitives(jaxpr: Jaxpr) -> Iterator[str]:
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        for inner in jaxprs_in_params(eqn.params):
+            yield from primitives(inner)
+
+
+def _structure(value: Any) -> Any:
+    """Hashable, and equal for equal programs, though their variables are other objects."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_structure, value))
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return value
+    jaxpr: Any = getattr(value, "jaxpr", value)
+    numbers: dict[int, int] = {}
+
+    def names(variables: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(
+            (
+                x.aval,
+                _bits(x.val) if isinstance(x, Literal) else numbers.setdefault(id(x), len(numbers)),
+            )
+            for x in variables
+        )
+
+    def step(eqn: Any) -> tuple[Any, ...]:
+        params = [each for each in eqn.params.items() if each[0] != "jvp_jaxpr_fun"]
+        return eqn.primitive, names(eqn.invars), _structure(params), names(eqn.outvars)
+
+    inputs = names([*jaxpr.constvars, *jaxpr.invars])
+    constants = tuple(map(_bits, getattr(value, "consts", ())))
+    return inputs, constants, *map(step, jaxpr.eqns), names(jaxpr.outvars)
+
+
+def _bits(x: Any) -> bytes:
+    is_key = jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+    with jax.ensure_compile_time_eval():
+        return np.asarray(jax.random.key_data(x) if is_key else x).tobytes()
