@@ -87,6 +87,12 @@ def test_decoding(kind, plan, options):
         assert cache.k.addressable_shards[0].data.shape[1] == 4 // mesh.shape["model"]
 
 
+def test_more_devices_than_key_heads(monkeypatch):
+    monkeypatch.setitem(PLANS, "two-key-heads", ((1, 4), 2, {"heads": "model"}))
+    test_a_training_step(AxisType.Explicit, "two-key-heads")
+    test_decoding(AxisType.Explicit, "two-key-heads", {})
+
+
 def test_a_tensor_parallel_step_only_sums(kind):
     layer, mesh = layers.Linen(12, num_heads=4), mesh_of(kind, (1, 4))
     specs = {name: P("model") if name == "out" else P(None, "model") for name in layer.params}
