@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jattn._backends import cudnn, native, reference, splash, tiled
+from jattn._backends import cudnn, mosaic, native, reference, splash, tiled
 from jattn._core.checks import Shape
 from jattn._engine import sharding
 from jattn._engine.call import Backend, Call, Output
@@ -18,7 +18,7 @@ from jattn._engine.opaque import Opaque
 
 BACKENDS: dict[str, Backend] = {"reference": reference, "tiled": tiled.BACKEND}
 OPAQUE: dict[str, Callable[[], Opaque]] = {"cudnn": cudnn.record, "splash": splash.record}
-KERNELS: dict[str, Callable[[], Kernel]] = {"native": native.record}
+KERNELS: dict[str, Callable[[], Kernel]] = {"native": native.record, "mosaic": mosaic.record}
 # In order of preference. A kernel of our own joins once it has passed on real hardware, and won.
 AUTO = ("cudnn", "splash", "native", "reference", "tiled")
 
