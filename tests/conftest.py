@@ -18,9 +18,8 @@ if not os.environ.get("JATTN_OPTIMIZE"):
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, not TF32
 # Users may turn these on, so jattn must not lean on promotion.
-if os.environ.get("JATTN_STRICT"):
-    jax.config.update("jax_numpy_rank_promotion", "raise")
-    jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile(
     "seeded",

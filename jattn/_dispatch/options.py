@@ -3,6 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -28,6 +29,7 @@ from jattn._core.grid import Grid
 from jattn._dispatch import choice
 from jattn._engine.call import Call
 from jattn._engine.constants import Constants
+from jattn._engine.sharding import whole_groups
 from jattn.functional import widen
 from jattn.masks._kinds import Mask, TracedWindow, as_mask, depends_on_position
 from jattn.scores._kinds import ScoreMod, as_score_mod
@@ -110,6 +112,10 @@ class Options(struct.PyTreeNode):
     def on_grid(self, q: Array, k: Array, v: Array) -> Call:
         """Check everything against q, k and v, and lay it on their grid."""
         grid = grid_of(q, k, v, quantized=self.k_scale is not None)
+        if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
+            return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, k, v)
+        k, v, k_scale, v_scale = whole_groups(q, (k, v, self.k_scale, self.v_scale))
+        grid = replace(grid, kv_heads=k.shape[-3], group=grid.heads // k.shape[-3])
         unplaced = self.q_offset is None and grid.q_len != grid.k_len
         if unplaced and depends_on_position(self.mask, self.score_mod):
             raise ValueError(
@@ -118,8 +124,6 @@ class Options(struct.PyTreeNode):
                 f"q_offset={grid.k_len - grid.q_len} if they are the last ones, as in decoding, "
                 "or q_offset=0 if they are the first."
             )
-        if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
-            return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, k, v)
         scale = self.scale
         if self.array_scale is not None:
             if self.array_scale.shape:
@@ -151,8 +155,8 @@ class Options(struct.PyTreeNode):
             scale=q.shape[-1] ** -0.5 if scale is None else scale,
             precision=self.precision,
             aligned_at=lengths if aligned else None,
-            k_scale=None if self.k_scale is None else self.k_scale[..., None, None, :],
-            v_scale=None if self.v_scale is None else self.v_scale[..., None, None, :],
+            k_scale=None if k_scale is None else k_scale[..., None, None, :],
+            v_scale=None if v_scale is None else v_scale[..., None, None, :],
             with_lse=self.return_lse,
             seq_major=self.seq_major,
             constants=self.constants._replace(lengths=lengths if in_order else None),

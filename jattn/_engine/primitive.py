@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import ad, mlir
 
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
@@ -22,6 +22,7 @@ from jattn._core.varying import varying_alike
 from jattn._engine import device, sharding
 from jattn._engine.call import Call
 from jattn._engine.loops import Loops
+from jattn._engine.rules import new_primitive
 
 Arrays = Sequence[Array]
 Passes = Mapping[str | None, Callable[..., Arrays]]
@@ -147,11 +148,6 @@ def _lower(
     return mlir.lower_fun(run)(context, *arrays)
 
 
-def _run_now(*arrays: Array, **params: Any) -> Arrays:
-    with jax.disable_jit(False):
-        return jax.jit(partial(_sweep_p.bind, **params))(*arrays)
-
-
 def _jvp(arrays: Arrays, tangents: Sequence[Any], sweep: Sweep, **_: Any) -> tuple[Any, Any]:
     moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
     return sweep.jvp(arrays, moving)
@@ -172,13 +168,4 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep, **_: Any) -
     return [x.astype(result.dtype) for x, result in pairs], [0] * len(results)
 
 
-_sweep_p = Primitive("jattn_sweep")
-_sweep_p.multiple_results = True
-_sweep_p.def_impl(_run_now)
-_sweep_p.def_abstract_eval(_result_types)
-ad.primitive_jvps[_sweep_p] = _jvp
-ad.primitive_transposes[_sweep_p] = _transpose
-batching.primitive_batchers[_sweep_p] = _batch
-mlir.register_lowering(_sweep_p, partial(_lower, "other"))
-for _platform in ("cpu", "cuda", "tpu"):
-    mlir.register_lowering(_sweep_p, partial(_lower, _platform), platform=_platform)
+_sweep_p = new_primitive("jattn_sweep", _result_types, _lower, _jvp, _transpose, _batch)

@@ -61,6 +61,24 @@ def on_shards(fn: Callable[[Any], Any], arrays: Any, rank: int) -> Any:
     )(arrays)
 
 
+def whole_groups(q: Array, keys: Any) -> Any:
+    """`keys`, whose heads are at q's axis for them, with one for each device that shares one.
+
+    An explicit mesh cannot say that one of its axes splits both the groups and each group.
+    """
+    axis, split = q.ndim - 3, jax.typeof(q).sharding
+    devices = math.prod(split.mesh.shape[name] for name in names_in(split.spec[axis]))
+
+    def one(x: Array) -> Array:
+        if devices == 1 or x.shape[axis] == 1 or x.shape[axis] % devices == 0:
+            return x
+        entries = (None if i == axis else each for i, each in enumerate(type_spec(x)))
+        x = jax.reshard(x, split.update(spec=PartitionSpec(*entries)))
+        return jnp.repeat(x, devices // math.gcd(devices, x.shape[axis]), axis)
+
+    return jax.tree.map(one, keys)
+
+
 def mesh_of(types: Iterable[Any]) -> AbstractMesh:
     """The mesh in force, or else one that an array's type names. It may be empty."""
     meshes = [jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)]

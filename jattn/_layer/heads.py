@@ -17,7 +17,7 @@ from jattn._core.grid import batch_axes
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options
 from jattn._engine import sharding
-from jattn._layer.projection import in_whole_groups, whole
+from jattn._layer.projection import whole
 from jattn.cache import KVCache
 from jattn.cache._decode import advance
 from jattn.cache._slots import count_from
@@ -103,8 +103,7 @@ def without_rubbish(x: Array) -> tuple[Array, Array]:
 
 @_compiled
 def finish(qkv: QKV) -> tuple[Array, ...]:
-    heads = [each.heads() if isinstance(each, Projected) else each for each in qkv]
-    return in_whole_groups(heads[0], heads[-1].shape[-3]), *heads[1:]
+    return tuple(each.heads() if isinstance(each, Projected) else each for each in qkv)
 
 
 @_compiled

@@ -76,15 +76,6 @@ def whole(x: Array) -> Array:
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
 
-def in_whole_groups(q: Array, kv_heads: int) -> Array:
-    """Gather the query heads, if an explicit mesh would split both the groups and each group."""
-    sharding = jax.typeof(q).sharding
-    *batch, heads, seq, d = sharding.spec
-    if kv_heads == 1 or kv_heads % math.prod(sharding.mesh.shape[x] for x in names_in(heads)) == 0:
-        return q
-    return jax.reshard(q, sharding.update(spec=PartitionSpec(*batch, None, seq, d)))
-
-
 def split_heads_as(kernel: Any, arrays: Any, axis: int) -> Any:
     """Split the arrays' heads over devices as a kernel's are, if that can be seen."""
     kernel = next(iter(jax.tree.leaves(kernel)), None)

@@ -168,3 +168,12 @@ def test_explain_takes_sharded_arguments():
     q, n = put(mesh_of("explicit", data=4), P("data"), (normal(0, 8, 2, 20, 4), N))
     plan = jattn.explain(q, q, q, mask=masks.lengths(n), backend="small-tiles")
     assert plan.skipped == 1 - np.ceil(N / 5).mean() / 4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_more_devices_than_key_heads(kind):
+    problem = Problem("causal", ("alibi",), heads=12, kv_heads=2, sinks=True)
+    q = put(mesh_of(kind, model=4), P(None, "model"), problem.arrays["q"])
+    arrays = problem.arrays | {"q": q}
+    oracle.assert_close(compile_locally(problem.run, arrays)(arrays), problem.expected()[0])
+    problem.check(arrays)

@@ -87,10 +87,11 @@ def test_decoding(kind, plan, options):
         assert cache.k.addressable_shards[0].data.shape[1] == 4 // mesh.shape["model"]
 
 
-def test_more_devices_than_key_heads(monkeypatch):
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_more_devices_than_key_heads(monkeypatch, kind):
     monkeypatch.setitem(PLANS, "two-key-heads", ((1, 4), 2, {"heads": "model"}))
-    test_a_training_step(AxisType.Explicit, "two-key-heads")
-    test_decoding(AxisType.Explicit, "two-key-heads", {})
+    test_a_training_step(kind, "two-key-heads")
+    test_decoding(kind, "two-key-heads", {})
 
 
 def test_a_tensor_parallel_step_only_sums(kind):

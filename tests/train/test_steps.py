@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-import jattn
 from train import loop, model, steps
 from train.config import Config
 from train.manage import config_files
@@ -117,12 +116,7 @@ def test_the_training_step_lowers_for_accelerators(platform, name):
     [{}, {"task": "text", "text_file": "unread", "positions": "rope", "dtype": "bfloat16"}],
     ids=["learned", "rope"],
 )
-def test_every_step_traces_in_the_strict_modes(settings, x64, monkeypatch):
-    def decode(*arguments, real=jattn.MultiHeadAttention.decode):  # it has tests of its own
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return real(*arguments)
-
-    monkeypatch.setattr(jattn.MultiHeadAttention, "decode", decode)
+def test_every_step_traces_in_the_strict_modes(settings, x64):
     config = Config(num_layers=1, **SIZES, **settings)
     shape = (config.batch_size, config.context + 1)
     batch = Batch(np.zeros(shape, np.int32), np.ones(shape, bool))
