@@ -29,7 +29,7 @@ def _parse(argv: list[str] | None) -> tuple[argparse.ArgumentParser, argparse.Na
     add(
         "--timeout",
         type=float,
-        default=180,
+        default=300,
         metavar="SECONDS",
         help="for each backend's values, and again for its speed (default: %(default)s)",
     )
