@@ -15,7 +15,7 @@ from benchmarks.__main__ import main
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "hardware.sh"
 
 
-def test_a_peer_that_disagrees_costs_only_its_own_row(tmp_path, monkeypatch):
+def test_a_peer_that_disagrees_costs_only_its_own_row(tmp_path, monkeypatch, promotion):
     def negated(case, backward):
         right = peers.jax_nn(case, backward)
         return replace(right, name="negated", run=lambda: [-x for x in right.run()])
