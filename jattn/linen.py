@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jattn._core.checks import Shape, check_keywords
 from jattn._layer import inputs, settings
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
-from jattn._layer.projection import project
+from jattn._layer.projection import check_all_read, project
 from jattn._layer.settings import Parameter, Params, Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
@@ -221,6 +221,7 @@ class Projection(_Group):
 
     def __call__(self, x: Array, out_sharding: Any = None) -> Array:
         kernel, bias = (nn.unbox(self.get_variable("params", name)) for name in ("kernel", "bias"))
+        check_all_read(kernel, self.variables["params"])
         how: Any = {"from_heads": self.from_heads, "precision": self.precision}
         return project(x, kernel, bias, out_sharding=out_sharding, **how)
 
@@ -230,6 +231,8 @@ def _declare(module: nn.Module, name: str, item: Parameter, options: Settings) -
     module.param(name, init, item.shape, options.param_dtype)
 
 
-def _stored(module: nn.Module) -> Params:
-    held = module.variables.get("params", {})
+def _stored(module: MultiHeadAttention) -> Params:
+    held = dict(module.variables.get("params", {}))
+    if not module.gate and type(module).__module__.split(".")[0] not in ("jattn", "flax"):
+        held.pop("gate", None)  # a user's subclass may have its own
     return nn.unbox(settings.read_parameters(held, lambda group, name: group.get(name)))

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jattn._core.checks import Shape, check_count, check_keywords
 from jattn._layer import inputs, settings
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
-from jattn._layer.projection import project
+from jattn._layer.projection import check_all_read, project
 from jattn._layer.settings import Parameter, Params, Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
@@ -41,6 +41,8 @@ class MultiHeadAttention(nnx.Module):
     (4, 16, 512)
     """
 
+    _gated = False  # a subclass may have a `gate` of its own
+
     def __init__(
         self,
         num_heads: int,
@@ -57,7 +59,7 @@ class MultiHeadAttention(nnx.Module):
         for name in _ATTRIBUTES:
             value = getattr(given, name)
             setattr(self, name, tuple(value) if isinstance(value, list) else value)
-        self.in_features = in_features
+        self._gated, self.in_features = given.gate, in_features
         self.in_kv_features = in_features if in_kv_features is None else in_kv_features
         check_count("in_features", self.in_features)
         check_count("in_kv_features", self.in_kv_features)
@@ -170,15 +172,18 @@ class MultiHeadAttention(nnx.Module):
 
     def _layer(self) -> Layer:
         held = vars(self)
-        parts: Any = {name: held.get(name) is not None for name in ("sinks", "gate")}
+        parts: Any = {"sinks": held.get("sinks") is not None, "gate": self._gated}
         current = Settings(**{name: getattr(self, name) for name in _ATTRIBUTES}, **parts)
         wanted = settings.parameters(current, self.in_features, self.in_kv_features)
         projections = {name: held[name] for name in settings.LINEAR_MAPS if name in wanted}
-        replaced = {name for name, each in projections.items() if not isinstance(each, Projection)}
-        params = settings.read_parameters(self, lambda m, n: None if n in replaced else _read(m, n))
-        settings.check_parameters(params, {n: w for n, w in wanted.items() if n not in replaced})
-        for name, each in projections.items():
-            if name not in replaced and each.precision != current.precision:  # it was set later
+        ours = {name for name, each in projections.items() if isinstance(each, _Group)}
+        others = set(settings.LINEAR_MAPS) - ours
+        params = settings.read_parameters(self, lambda m, n: None if n in others else _read(m, n))
+        settings.check_parameters(params, {n: w for n, w in wanted.items() if n not in others})
+        for name in ours:
+            if not isinstance(each := projections[name], Projection):  # from an older pickle
+                projections[name] = partial(_project, each, name == "out", current.precision)
+            elif each.precision != current.precision:  # it was set later
                 projections[name] = partial(each, precision=current.precision)
         return Layer(current, wanted, params, projections)
 
@@ -191,16 +196,27 @@ class _Group(nnx.Module):
     """One level of the parameter tree, such as "query_norm"."""
 
 
-class Projection(nnx.Module):
+class Projection(_Group):
     """The submodules `query`, `key`, `value`, `gate` and `out`, called as Flax's own are."""
 
     def __init__(self, from_heads: bool, precision: PrecisionLike) -> None:
         self.from_heads, self.precision = from_heads, precision
 
     def __call__(self, x: Array, out_sharding: Any = None, **changes: PrecisionLike) -> Array:
-        how: Any = {"from_heads": self.from_heads, "precision": self.precision} | changes
-        kernel, bias = _read(self, "kernel"), _read(self, "bias")
-        return project(x, kernel, bias, out_sharding=out_sharding, **how)
+        precision = changes.get("precision", self.precision)
+        return _project(self, self.from_heads, precision, x, out_sharding)
+
+
+def _project(
+    group: _Group, from_heads: bool, precision: PrecisionLike, x: Array, out_sharding: Any = None
+) -> Array:
+    kernel, bias = _read(group, "kernel"), _read(group, "bias")
+    check_all_read(
+        kernel, (name for name, each in vars(group).items() if isinstance(each, nnx.Param))
+    )
+    return project(
+        x, kernel, bias, from_heads=from_heads, precision=precision, out_sharding=out_sharding
+    )
 
 
 def _read(module: nnx.Module, name: str) -> Any:

@@ -1,5 +1,6 @@
 """The compiled functions: start, train, evaluate and generate."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -89,6 +90,8 @@ def generate(
     config: Config, params: Any, batch: Batch, prompt_length: int, temperature: float
 ) -> jax.Array:
     """The batch's tokens, with the model's own choice in place of each scored one."""
+    if config.backend in ("cudnn", "splash"):  # neither takes a single query
+        config = dataclasses.replace(config, backend="auto")
     decode = functools.partial(Transformer(config).apply, {"params": params})
 
     def choose_and_feed(carry: Any, column: Any) -> tuple[Any, jax.Array]:

@@ -5,6 +5,7 @@ go through each step as zeros, and are made NaN again afterwards, for the mask t
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -88,8 +89,12 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **static: Any) -> Any:
         # Qwix would quantize attention's own products too, in a trace that plain calls share.
-        hide = getattr(sys.modules.get("qwix._src.interception"), "disable_interceptions", None)
-        return (jitted if hide is None else hide(jitted))(*args, **static)
+        if (qwix := sys.modules.get("qwix._src.interception")) is None:
+            return jitted(*args, **static)
+        if not hasattr(qwix, "disable_interceptions"):
+            warnings.warn("This Qwix may quantize jattn's attention products too.", stacklevel=2)
+            return jitted(*args, **static)
+        return qwix.disable_interceptions(jitted)(*args, **static)
 
     return call
 

@@ -1,18 +1,18 @@
 """One projection of the layer. The Flax modules named query, key, value and out call it."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jattn._engine.sharding import names_in
-
-_UNPATCHED = jax.lax.dot_general.__code__
 
 
 def project(
@@ -27,7 +27,7 @@ def project(
     """[..., features] -> [..., heads, d], or back, in x's type."""
     count = 2 if from_heads else 1
     out_sharding = _sharding(x, kernel, from_heads) if out_sharding is None else out_sharding
-    if out_sharding is None and getattr(jax.lax.dot_general, "__code__", None) is _UNPATCHED:
+    if out_sharding is None and not _is_watched():
         return _as_matrix(x, kernel, bias, count, precision)
     # Tools such as Qwix patch dot_general, and look there for the kernel or their own object in its
     # place. So it must arrive unreshaped, and outside any `jax.jit` of ours.
@@ -37,6 +37,24 @@ def project(
         x, kernel, (axes, ((), ())), precision=precision, out_sharding=out_sharding
     )
     return y if bias is None else _add_bias(y, bias)
+
+
+def check_all_read(kernel: Any, held: Iterable[str]) -> None:
+    """Adapters and quantized kernels mean something only while their tool is at work."""
+    unread = sorted(set(held) - {"kernel", "bias"})
+    if not isinstance(kernel, Array | np.ndarray):
+        unread.append(f"a kernel of type {type(kernel).__name__}")
+    if unread and not _is_watched():
+        raise ValueError(
+            f"A projection holds {', '.join(unread)}, which this layer cannot use. "
+            "If they are Qwix's, run the layer inside a method that Qwix was applied to."
+        )
+
+
+def _is_watched() -> bool:
+    """Has a tool put other code in the place of `dot_general`'s?"""
+    code = getattr(jax.lax.dot_general, "__code__", None)
+    return code is None or code.co_name != "dot_general"
 
 
 @partial(jax.jit, static_argnums=(3, 4), inline=True)

@@ -92,6 +92,8 @@ def check(settings: Settings) -> None:
         )
     if not isinstance(settings.gate, bool):
         raise TypeError(f"gate must be True or False, got {settings.gate!r}.")
+    if not isinstance(biased, bool) and "gate" in biased and not settings.gate:
+        raise ValueError("use_bias names 'gate', and there is none. Pass gate=True.")
     if not isinstance(settings.rope, Rope | None):
         raise TypeError(f"rope must be None or a jattn.Rope, got {settings.rope!r}.")
     if not isinstance(settings.sinks, bool):

@@ -69,6 +69,8 @@ class Layer(NamedTuple):
         return ProjectedContext(k, v, context.shape[-1])
 
     def project_heads(self, tokens: Tokens) -> tuple[Array, Array, Array]:
+        if tokens.positions is not None:  # these may be meant for a cache
+            fixed(self.settings.rope)
         return heads.finish(self._project(tokens, padded=True, gated=False)[1])
 
     def project_output(self, outputs: Any, x: Any, out_sharding: Any) -> Array:
@@ -110,7 +112,7 @@ class Layer(NamedTuple):
         held = (x for name in self.projections for x in self.params.get(name, {}).values())
         types = {x.dtype for x in (*arrays, *held)} or {jnp.dtype(self.settings.param_dtype)}
         if len(types) == 1:
-            return types.pop()
+            return jax.dtypes.canonicalize_dtype(types.pop())
         with jax.numpy_dtype_promotion("standard"):
             return jnp.result_type(*types)
 

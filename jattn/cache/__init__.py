@@ -125,13 +125,10 @@ class KVCache(struct.PyTreeNode):
         if not isinstance(other, KVCache):
             raise TypeError(f"other must be a KVCache, got {type(other).__name__}.")
         room = self._examples("insert") - other._examples("insert")
-        kinds = [
-            (c.lengths.shape[1:], *head_sizes(c.k, c.v), c.k.dtype.name, c.window, c.keep)
-            for c in (self, other)
-        ]
+        kinds = [(*head_sizes(c.k, c.v), c.k.dtype.name, c.window, c.keep) for c in (self, other)]
         if kinds[0] != kinds[1]:
             raise ValueError(
-                "The caches must agree on (further batch axes, num_kv_heads, d_k, d_v, dtype, "
+                "The caches must agree on (num_kv_heads, d_k, d_v, dtype, "
                 f"window, keep), got {kinds[0]} and {kinds[1]}."
             )
         at, known = as_integers("index", index), concrete(index)
@@ -154,6 +151,11 @@ class KVCache(struct.PyTreeNode):
     def _examples(self, method: str) -> int:
         if not self.lengths.ndim:
             raise ValueError(f"{method} needs a batch axis, and this cache has batch=().")
+        if self.lengths.ndim > 1:  # the first may be a stack's layers
+            raise ValueError(
+                f"{method} needs one batch axis, and this cache has batch={self.lengths.shape}. "
+                f"Map over the others: jax.vmap(lambda cache: cache.{method}(...))(stack)."
+            )
         return self.lengths.shape[0]
 
     @property

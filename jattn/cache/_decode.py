@@ -135,7 +135,7 @@ def _append(
         mask = intersect(mask, Padding(positions >= 0))
         options = options.replace(mask=mask, key_positions=positions)
     if cache.v.shape[-1] == 0:  # the keys are the values too
-        contents = {name: contents[name.replace("v", "k")] for name in contents}
+        contents = contents | {"v": contents["k"], "v_scale": contents.get("k_scale")}
     return stored, (contents.pop("k"), contents.pop("v"), options.replace(**contents))
 
 

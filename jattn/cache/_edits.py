@@ -44,7 +44,6 @@ def rewind_ring(cache: Cache, lengths: Array) -> Cache:
 def reorder(cache: Cache, indices: Array) -> Cache:
     missing = (indices < 0) | (indices >= cache.lengths.shape[0])
     cache = jax.tree.map(lambda x: jnp.take(x, indices, axis=0, mode="clip"), cache)
-    missing = jnp.expand_dims(missing, range(1, cache.lengths.ndim))
     return cache.replace(overflowed=cache.overflowed | missing)
 
 

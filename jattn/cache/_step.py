@@ -115,9 +115,11 @@ class Step(struct.PyTreeNode):
 
 
 def prefixes(mask: Mask | None) -> Iterator[tuple[Mask, Array]]:
-    """Each `masks.prefix_lm(n)` within a mask, and its n."""
+    """Each `masks.prefix_lm(n)` within a mask, written either way round, and its n."""
     if isinstance(mask, Or) and mask.first == _CAUSAL and isinstance(mask.second, Lengths):
         yield mask, mask.second.n
+    elif isinstance(mask, Or) and mask.second == _CAUSAL and isinstance(mask.first, Lengths):
+        yield mask, mask.first.n
     elif isinstance(mask, And | Or):
         yield from prefixes(mask.first)
         yield from prefixes(mask.second)

@@ -41,6 +41,8 @@ def test_a_prefix_is_opened(window):
     )
     cache = empty(5 if window else 13, window=window)
     oracle.assert_close(in_calls(cache, (5, 6, 13), mask=masks.prefix_lm(n)), full(allowed))
+    spelled_out = masks.lengths(n) | masks.causal()
+    oracle.assert_close(in_calls(cache, (5, 6, 13), mask=spelled_out), full(allowed))
 
 
 def test_a_prefix_beyond_the_tokens_is_loud():
@@ -206,3 +208,10 @@ def test_each_layer_of_a_stack_is_a_cache_of_its_own(window):
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_stacks_layers_are_not_taken_for_its_examples():
+    stack = jattn.KVCache.create(batch=(2, 3), capacity=4, num_kv_heads=1, d_k=5)
+    for edit in (lambda: stack.reorder([1, 0]), lambda: stack.insert(0, stack)):
+        with pytest.raises(ValueError, match=r"jax\.vmap"):
+            edit()

@@ -143,6 +143,7 @@ def test_longrope_never_mixes_its_factors():
         lambda: layer(X[:, :1], cache.resize(8), method="decode"),
         lambda: layer(X, method="project_context"),
         lambda: layer(X, q_offset=3),
+        lambda: layer(X, positions=np.arange(7), method="project_heads"),
     ):
         with pytest.raises(ValueError, match="long=True"):
             call()

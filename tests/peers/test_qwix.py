@@ -89,3 +89,17 @@ def test_quantized_activations_do_not_reach_a_later_plain_call(backend):
     y, _ = quantized.init_with_output(KEY, x)
     assert np.isfinite(y).all()
     oracle.assert_close(layer(x), layers.expected(layer.params, x))
+
+
+def test_adapters_are_never_ignored():
+    plain = jattn.MultiHeadAttention(3)
+    variables = qwix.apply_lora_to_model(plain, lora()).init(KEY, X)
+    with pytest.raises(ValueError, match=r"kernel_lora_a.*Qwix"):
+        plain.apply(variables, X)
+    layer = jattn.nnx.MultiHeadAttention(3, 12, rngs=nnx.Rngs(0))
+    for model in (
+        qwix.apply_lora_to_model(layer, lora(), X, rngs=nnx.Rngs(1)),
+        qwix.quantize_model(layer, int8(), X),
+    ):
+        with pytest.raises(ValueError, match="Qwix was applied to"):
+            model.decode(X, layer.init_cache(batch=2, capacity=7))

@@ -129,3 +129,12 @@ def test_every_step_traces_in_the_strict_modes(settings, x64):
         assert steps.train_step.eval_shape(config, state, batch)[1].dtype == np.float32
         assert steps.evaluation_sums.eval_shape(config, state.params, batch).shape == (4,)
         assert steps.generate.eval_shape(config, state.params, batch, 2, 0.7).shape == shape
+
+
+@pytest.mark.parametrize("backend", ["cudnn", "splash"])
+def test_a_backend_that_cannot_decode_still_gives_samples(backend):
+    config = Config(num_layers=1, **SIZES, backend=backend)
+    shape = (config.batch_size, config.context + 1)
+    batch = Batch(np.zeros(shape, np.int32), np.ones(shape, bool))
+    params = steps.initial_state.eval_shape(Config(num_layers=1, **SIZES)).params
+    assert steps.generate.eval_shape(config, params, batch, 2, 0.7).shape == shape
