@@ -12,6 +12,7 @@ from jax import Array, lax
 from jattn._backends.mosaic import blocks, plan
 from jattn._backends.mosaic.formula import Formula
 from jattn._core.checks import Shape
+from jattn._engine import sharding
 from jattn._engine.call import Call
 from jattn._engine.constants import interprets
 from jattn._engine.device import Device
@@ -44,11 +45,11 @@ def record() -> Kernel:
         _tile,
         functools.partial(_forward, interpret),
         functools.partial(_backward, interpret),
-        limits=lambda call, device: _unavailable(device, interpret) or _beyond(call),
+        limits=lambda call, device: _unavailable(call, device, interpret) or _beyond(call),
     )
 
 
-def _unavailable(device: Device, interpret: bool) -> str | None:
+def _unavailable(call: Call, device: Device, interpret: bool) -> str | None:
     # Compiling for another architecture would abort the process.
     if not interpret and (device.platform, device.capability) != ("cuda", 9.0):
         return f"it needs an NVIDIA Hopper GPU (H100, H200), and the device is {device.kind}"
@@ -56,6 +57,10 @@ def _unavailable(device: Device, interpret: bool) -> str | None:
     if jax.__version_info__ < oldest:
         needs = "with JATTN_INTERPRET=1 it needs" if interpret else "it needs"
         return f"{needs} JAX {'.'.join(map(str, oldest))} or newer, and this is {jax.__version__}"
+    # XLA's partitioner would lose the interpreter's callback, and crash on calling it.
+    mesh = sharding.mesh_of(map(jax.typeof, jax.tree.leaves(call)))
+    if interpret and not mesh.empty and sharding.may_be_split_by_compiler(mesh):
+        return "with JATTN_INTERPRET=1 it takes explicit meshes and shard_map, not automatic meshes"
     return None
 
 

@@ -48,7 +48,12 @@ def interpreted(kernel: Callable[[Any], Any], operands: Any, result_types: Any) 
                 raise
         return results
 
-    return jax.pure_callback(ask, result_types, operands)
+    # XLA may yet split this call over a mesh that no type shows, and would then crash on the
+    # callback. JAX raises an error first if the callback names a device.
+    device = None
+    if jax.device_count() > 1 and jax.sharding.get_abstract_mesh().empty:
+        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    return jax.pure_callback(ask, result_types, operands, sharding=device)
 
 
 @functools.cache

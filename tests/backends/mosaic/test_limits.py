@@ -88,6 +88,12 @@ def test_it_needs_hopper_and_a_recent_jax(device, version, reason, monkeypatch):
     assert re.search(reason, mosaic.record().refusal(call(), device))
 
 
+def test_the_interpreter_refuses_an_automatic_mesh():
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    with jax.sharding.use_abstract_mesh(mesh), pytest.raises(ValueError, match="automatic meshes"):
+        explain()
+
+
 def test_auto_leaves_it_alone():
     explanation = explain(backend="auto")
     assert explanation.backend != "mosaic"
