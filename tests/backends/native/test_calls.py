@@ -140,3 +140,15 @@ def test_float32_calls_stay_in_the_kernel_with_64_bit_types_enabled():
     with jax.enable_x64():
         problem = Problem(("&", "causal", "lengths"), ("alibi", "t5", "cap"), (0, 1, 1, 1))
         problem.check(problem.poisoned(), backend="native")
+
+
+def test_dropout_has_the_references_pattern_across_tiles(isa):
+    q, k = normal(0, 2, 4, 70, 8), normal(1, 2, 2, 150, 8)
+
+    def solve(backend):
+        options = {"dropout_rate": 0.4, "rng": jax.random.key(3), "backend": backend}
+        output, pull_back = jax.vjp(lambda *x: jattn.attention(*x, **options), q, k, k)
+        return output, pull_back(output)
+
+    got, expected = (jax.jit(solve, static_argnums=0)(x) for x in ("native", "reference"))
+    jax.tree.map(oracle.assert_close, got, expected)

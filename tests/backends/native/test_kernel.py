@@ -201,6 +201,14 @@ def test_one_head_shared_between_threads_repeats_bit_for_bit(isa, t, features):
         assert [a.tobytes() for a in run(x, d_out)] == [a.tobytes() for a in first]
 
 
+@pytest.mark.parametrize("group", [1, 2, 3, 7, 8])
+def test_decoding_reads_each_type_and_width_where_it_lies(isa, group):
+    rng = np.random.default_rng(group)
+    dtypes = ("float32", *rng.permutation(["float32", "bfloat16", "float16"])[:2])
+    d, dv = 16 * (1 + group % 3), [80, 32, 112, 64][group % 4]
+    check(*problem(rng, (2, group), 1, 203, d, dv, ["shuffled"] * (group % 2), dtypes))
+
+
 def test_any_operand_broadcasts(isa):
     x, d_out = problem(np.random.default_rng(0), (3, 2, 4), 9, 70, 5, 6, ["bias"])
     check(x._replace(q=x.q[:1, :, :1]), d_out[:, :1])

@@ -37,7 +37,6 @@ ON_INTEGERS = [
     *(lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic),
     *unary(jnp.abs, jnp.negative, jnp.sign, jnp.invert, jnp.square, jnp.float32, jnp.bool_),
     lambda x, y: lax.select_n(jnp.int32(x % 3), x, y, x + y),
-    lambda x, y: (x ^ lax.shift_right_logical(x, x.dtype.type(13))) * y,
     lambda x, y: jnp.clip(x, 2, 9) + jnp.clip(y, 0, 5) < 4,
 ]
 ON_FLAGS = [jnp.logical_and, jnp.logical_or, jnp.logical_xor, jnp.maximum, *COMPARISONS]

@@ -44,6 +44,12 @@ JATTN_INLINE T quotient(T a, T b) {
   return __builtin_convertvector(exact, T) | (T)(b == 0);
 }
 
+JATTN_INLINE Bits murmur(Bits x) {
+  x = (x ^ x >> 16) * 0x85ebca6bu;
+  x = (x ^ x >> 13) * 0xc2b2ae35u;
+  return x ^ x >> 16;
+}
+
 JATTN_INLINE Vec tanh(Vec x) {
   const Vec e = exp(-2 * abs(x)), s = x * x;
   // Near 0, where 1 - e cancels, Taylor's series takes over.

@@ -101,7 +101,9 @@ class Machine {
     const auto entry = [=](const char* at) { return boolean ? -(*at != 0) : load<int32_t>(at); };
     if (!plan_.varies_by_lane(x)) {
       const char* row = rows[0] + start;
-      for (Index j = 0; j < keys; ++j) store(to[j], splat_bits(entry(row + j * x.key)));
+      const Index step = x.key;
+      for (Index at = 0; at < keys * step; at += 64) prefetch(row, keys * step + at);
+      for (Index j = 0; j < keys; ++j) store(to[j], splat_bits(entry(row + j * step)));
     } else if (!x.key) {
       for (int i = 0; i < tile_->lanes; ++i) {
         const int32_t bits = entry(rows[i]);

@@ -28,15 +28,18 @@ struct Dots {
       const char* rows[kKeys];
       JATTN_UNROLL
       for (int i = 0; i < kKeys; ++i) rows[i] = p.stored.from(std::min(key + i, p.keys - 1)).data;
-      ahead.keep_up(kKeys * p.width);
+      ahead.keep_up(kKeys * p.width * size_of(kType));
       Vec sums[kLanes] = {};
       Index at = 0;
       do {
+        Vec x[kKeys];
         JATTN_UNROLL
-        for (int i = 0; i < kKeys; ++i) {
-          const Vec x = load_as_float<kType>(rows[i], at);
+        for (int i = 0; i < kKeys; ++i) x[i] = load_as_float<kType>(rows[i], at);
+        JATTN_UNROLL
+        for (int n = 0; n < kQueries; ++n) {
+          const Vec query = in_register(load(p.queries[n] + at));
           JATTN_UNROLL
-          for (int n = 0; n < kQueries; ++n) sums[i * kQueries + n] += x * load(p.queries[n] + at);
+          for (int i = 0; i < kKeys; ++i) sums[i * kQueries + n] += x[i] * query;
         }
       } while ((at += kLanes) < p.width);
       float dots[kLanes];
@@ -53,23 +56,31 @@ struct Dots {
 struct Mix {
   template <Type kType, int kQueries>
   __attribute__((noinline)) static void run(Prefetcher& ahead, const NarrowProduct& product) {
-    constexpr int kVectors = std::min(4, kRegisters / 2 / kQueries);
-    constexpr Index kKeys = 16;  // few enough that their rows stay in the first-level cache
+    constexpr int kVectors = std::min(4, kRegisters * 3 / 4 / kQueries);
+    constexpr Index kKeys = 64 / size_of(kType);  // whose rows stay in the first-level cache
     const NarrowProduct p = product;
     for (Index key = 0; key < p.keys; key += kKeys) {
       const Index end = std::min(key + kKeys, p.keys);
-      Index at = 0;
-      for (; at + (kVectors - 1) * kLanes < p.width; at += kVectors * kLanes) {
-        block<kType, kQueries, kVectors>(ahead, p, key, end, at);
-      }
-      for (; at < p.width; at += kLanes) block<kType, kQueries, 1>(ahead, p, key, end, at);
+      blocks<kType, kQueries, kVectors>(ahead, p, key, end, 0);
     }
+  }
+
+  // As wide as they come, but leaving no single vector for last if that can be helped.
+  template <Type kType, int kQueries, int kVectors>
+  JATTN_INLINE static void blocks(Prefetcher& ahead, const NarrowProduct& p, Index key, Index end,
+                                  Index at) {
+    for (Index left = ceil_div(p.width - at, kLanes);
+         left >= kVectors && (kVectors < 3 || left != kVectors + 1); left -= kVectors) {
+      block<kType, kQueries, kVectors>(ahead, p, key, end, at);
+      at += kVectors * kLanes;
+    }
+    if constexpr (kVectors > 1) blocks<kType, kQueries, (kVectors + 1) / 2>(ahead, p, key, end, at);
   }
 
   template <Type kType, int kQueries, int kVectors>
   JATTN_INLINE static void block(Prefetcher& ahead, const NarrowProduct& p, Index key, Index end,
                                  Index at) {
-    ahead.keep_up((end - key) * kVectors * kLanes);
+    ahead.keep_up((end - key) * kVectors * kLanes * size_of(kType));
     Vec sums[kQueries * kVectors];
     JATTN_UNROLL
     for (int n = 0; n < kQueries * kVectors; ++n) {
@@ -77,11 +88,12 @@ struct Mix {
     }
     do {
       const char* row = p.stored.from(key).data + at * size_of(kType);
+      Vec x[kVectors];
       JATTN_UNROLL
-      for (int j = 0; j < kVectors; ++j) {
-        const Vec x = load_as_float<kType>(row, j * kLanes);
-        JATTN_UNROLL
-        for (int n = 0; n < kQueries; ++n) sums[n * kVectors + j] += x * p.scores[key][n];
+      for (int j = 0; j < kVectors; ++j) x[j] = load_as_float<kType>(row, j * kLanes);
+      JATTN_UNROLL
+      for (int n = 0; n < kQueries * kVectors; ++n) {
+        sums[n] += x[n % kVectors] * p.scores[key][n / kVectors];
       }
     } while (++key < end);
     JATTN_UNROLL

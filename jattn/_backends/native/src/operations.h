@@ -54,7 +54,7 @@
   X(left_i, Bits, b < 32 ? a << (b & 31) : Bits{})          \
   X(right_u, Bits, b < 32 ? a >> (b & 31) : Bits{})         \
   X(right_i, Bits, (Ints)a >> (Ints)(b < 31 ? b : Bits{} + 31)) \
-  X(stir_u, Bits, (a ^ a >> (b & 31)) * c)                  \
+  X(murmur_u, Bits, murmur(a))                              \
   X(select, Ints, a < 0 ? b : c)
 
 // Here c is a plain number, not an instruction's.

@@ -21,10 +21,10 @@ struct Stream {
 
 class Prefetcher {
  public:
-  explicit Prefetcher(Index per_step) : per_step_(per_step) {}
-
   // The next tile of K and of V.
-  void want_keys(Stream k, Stream v) { k_ = k, v_ = v, busy_ = true; }
+  void want_keys(Stream k, Stream v) {
+    k_ = k, v_ = v, per_step_ = k.bytes + v.bytes, busy_ = true;
+  }
 
   // What can wait until those are on their way, in the order of need.
   void want_later(Stream rows) { later_.push_back(rows), busy_ = true; }
@@ -34,15 +34,16 @@ class Prefetcher {
     if (busy_) fetch();
   }
 
-  // One step for each `per_step` numbers that are used. Memory is fastest when it is asked evenly
-  // and in order, whatever order the numbers are used in.
+  // Fetches as many bytes as were just used. Memory is fastest when it is asked evenly and in
+  // order, whatever order the bytes are used in.
   JATTN_INLINE void keep_up(Index used) {
-    for (owed_ += used; owed_ >= per_step_; owed_ -= per_step_) step();
+    for (owed_ += used; owed_ > 0; owed_ -= per_step_) step();
   }
 
  private:
   __attribute__((noinline)) void fetch() {
-    if (k_.step() && v_.step()) return;
+    const bool more_k = k_.step(), more_v = v_.step();
+    if (more_k || more_v) return;
     for (int rows = 0; rows < 2 && (busy_ = next_ < later_.size());) {
       if (later_[next_].step()) ++rows;
       else ++next_;
@@ -53,6 +54,5 @@ class Prefetcher {
   std::vector<Stream> later_;
   size_t next_ = 0;
   bool busy_ = false;
-  const Index per_step_;
-  Index owed_ = 0;
+  Index per_step_ = 1024, owed_ = 0;
 };

@@ -26,6 +26,14 @@ JATTN_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 JATTN_INLINE Vec splat(float x) { return x - Vec{}; }
 JATTN_INLINE Vec splat_bits(int32_t x) { return (Vec)(x + Ints{}); }
 
+// Or GCC would load it again for each use.
+JATTN_INLINE Vec in_register(Vec x) {
+#if defined(__x86_64__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 // A NaN in `b` is kept, one in `a` is not.
 JATTN_INLINE Vec max(Vec a, Vec b) {
 #if JATTN_LANES == 16

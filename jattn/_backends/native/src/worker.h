@@ -23,7 +23,7 @@ class KeyRows {
     if (in_place_) return;
     const Matrix to = copy_;
     for (Index j = 0, count = plan_.keys_in(key_tile), width = width_; j < count; ++j) {
-      if (plan_.narrow) ahead.keep_up(width);
+      if (plan_.narrow) ahead.keep_up(width * size_of(from.type));
       read_row(to[j], from.from(j).data, from.type, width);
     }
   }
@@ -94,7 +94,6 @@ class Worker {
         call_(plan.call),
         program_(call_.program),
         parts_(parts),
-        ahead_(call_.d + call_.dv),
         machine_(plan, head_),
         pieces_(plan),
         scores_(kPaddedKeys, plan.lanes),
@@ -120,9 +119,11 @@ class Worker {
 
   // One tile's rows of an array like K.
   Stream keys(const Head& head, Name name, Index key_tile) const {
-    const Index stride = call_[name].key;
-    return {head.get(name) + key_tile * kTileKeys * stride, plan_.keys_in(key_tile), stride,
-            row_bytes(name)};
+    constexpr Index kRun = 512;  // of bytes, where rows follow each other without a gap
+    const Index stride = call_[name].key, rows = plan_.keys_in(key_tile);
+    const char* start = head.get(name) + key_tile * kTileKeys * stride;
+    if (stride == row_bytes(name)) return {start, ceil_div(rows * stride, kRun), kRun, kRun};
+    return {start, rows, stride, row_bytes(name)};
   }
 
   // Asks for some tiles' rows of an array like q; of their first head, if several share a tile.
