@@ -17,16 +17,15 @@ from benchmarks.peers import Case
 from benchmarks.suites import MODES, Bench, Races
 from benchmarks.timing import Contender, Result, compiled, race
 from jattn import masks, scores
-from jattn._dispatch.attention import attend
-from jattn._dispatch.options import Options
 
 Keywords = Callable[[jax.Array], dict[str, Any]]
-"""`attention`'s, given a table of [32, heads] that it may use."""
+"""`attention`'s, from one array that XLA cannot take for a constant."""
 
 
-def _both_modes(name: str, case: Case, options: Keywords, learns: bool = False) -> list[Contender]:
+def _both_modes(
+    name: str, case: Case, options: Keywords, table: Any = None, learns: bool = False
+) -> list[Contender]:
     """`auto` in each of MODES, checked against `tiled`. With `learns`, the table learns."""
-    table = np.random.default_rng(1).standard_normal((32, case.shape[1]), np.float32)
     arrays = jax.device_put([*case.arrays, table])
 
     def run(backend: str, backward: bool, q: Any, k: Any, v: Any, d_out: Any, table: Any) -> Any:
@@ -68,11 +67,12 @@ def _features(bench: Bench, case: Case) -> Races:
     def t5(table: jax.Array) -> dict[str, Any]:
         return {"mask": causal, "score_mod": scores.relative_bias(table, bidirectional=False)}
 
+    table = np.random.default_rng(1).standard_normal((32, heads), np.float32)
     beside_causal = [
         entry("causal"),
         entry("ALiBi", score_mod=scores.alibi(heads)),
-        _both_modes("T5's bias", case, t5),
-        _both_modes("T5's bias, learned", case, t5, learns=True),
+        _both_modes("T5's bias", case, t5, table),
+        _both_modes("T5's bias, learned", case, t5, table, learns=True),
         entry("dropout", dropout_rate=0.1, rng=jax.random.key(0)),
         entry("scores.from_fn", score_mod=scores.from_fn(_tilted)),
         entry("masks.from_fn, blocks", masks.from_fn(lambda _, i, j: j // 48 <= i // 48)),
@@ -93,27 +93,47 @@ def features(bench: Bench) -> Races:
 
 
 def _decode_step(q: Any, k: np.ndarray, v: np.ndarray, dtype: str) -> Contender:
-    """k and v hold small whole numbers, which every type stores exactly."""
-    size = k.size * jnp.dtype(dtype).itemsize + v.size * jnp.dtype(dtype).itemsize
-    stored = jnp.asarray(k, dtype), jnp.asarray(v, dtype)
-    if dtype != "int8":
-        return compiled(dtype, jattn.attention, q, *stored, bytes_read=size)
-    ones = jnp.ones(k.shape[:-1])
-    options = Options.of((len(q), 1)).replace(k_scale=ones, v_scale=ones)
-    return compiled(dtype, attend, q, *stored, options, bytes_read=size + 2 * ones.nbytes)
+    """Into the last slot of a donated cache. Every type stores small whole numbers exactly."""
+    batch, heads, capacity, width = k.shape
+    cache: Any = jattn.KVCache.create(
+        batch=batch, capacity=capacity, num_kv_heads=heads, d_k=width, dtype=dtype
+    )
+    cache = cache.replace(k=jnp.array(k, dtype), v=jnp.array(v, dtype))
+    cache = cache.replace(lengths=cache.lengths + capacity - 1)
+    if dtype == "int8":
+        cache = cache.replace(k_scale=cache.k_scale + 1, v_scale=cache.v_scale + 1)
+    size = sum(x.nbytes for x in jax.tree.leaves(cache))
+
+    @functools.partial(jax.jit, donate_argnums=1)
+    def step(q: jax.Array, cache: jattn.KVCache) -> Any:
+        token = jnp.zeros((batch, heads, 1, width))
+        y, cache = jattn.decode(q, token, token, cache)
+        return y, cache.replace(lengths=cache.lengths - 1)
+
+    def run() -> jax.Array:
+        nonlocal cache
+        y, cache = step(q, cache)
+        return y
+
+    return Contender(dtype, run, bytes_read=size)
 
 
 def reading(bench: Bench) -> Races:
-    """decoding in each type, beside a sum of as many bytes and beside float32"""
+    """`decode` with each type of cache, beside float32 and a sum of as many bytes"""
     rng = np.random.default_rng(0)
-    for batch, heads, kv_heads, keys, width in (4, 32, 8, 8192, 128), (7, 15, 5, 9001, 88):
+    sizes = (4, 32, 8, 8192, 128), (4, 8, 8, 8192, 128), (7, 15, 5, 9001, 88)
+    for batch, heads, kv_heads, keys, width in sizes:
         shape = (batch, kv_heads, bench.length(keys), width)
         q = jnp.asarray(rng.standard_normal((batch, heads, 1, width), np.float32) / 4)
         k, v = rng.integers(-8, 9, (2, *shape), np.int8)
-        steps = [_decode_step(q, k, v, x) for x in ("float32", "bfloat16", "float16", "int8")]
+        k[..., -1, :] = v[..., -1, :] = 0  # the new token's
+        steps = [_decode_step(q, k, v, x) for x in ("float32", "float16", "bfloat16", "int8")]
+        stored = jnp.array(k, jnp.bfloat16), jnp.array(v, jnp.bfloat16)
+        size = steps[1].bytes_read
+        steps += [compiled("bfloat16, no cache", jattn.attention, q, *stored, bytes_read=size)]
         label = f"{list(q.shape)} keys {list(shape[1:3])}"
         yield race(label, "forward", steps, bench.rounds)
-        for step in steps[:3]:
+        for step in (each for each in steps if each.name != "int8"):
             x = jnp.ones((step.bytes_read or 0) // 4)
             read = compiled("sum, XLA", jnp.sum, x, arrays=None, bytes_read=x.nbytes)
             yield race(label, "forward", [read, step], bench.rounds)
@@ -122,18 +142,18 @@ def reading(bench: Bench) -> Races:
 def growth(bench: Bench) -> Races:
     """ten times the length, a gradient that a batch shares, and compiling 24 layers"""
 
-    def thinned(length: int) -> Any:
-        return masks.window(63) & masks.from_fn(lambda _, i, j: (i + j) % 3 != 1)
+    def thinned(_: jax.Array) -> dict[str, Any]:
+        return {"mask": masks.window(63) & masks.from_fn(lambda _, i, j: (i + j) % 3 != 1)}
 
-    def unsorted(length: int) -> Any:
-        ids = np.random.default_rng(0).permutation(length // 128 + 1)
-        return masks.segments(ids[np.arange(length) // 128][None])
+    def unsorted(ids: jax.Array) -> dict[str, Any]:
+        return {"mask": masks.segments(ids[None])}
 
-    def entry(mask: Callable[[int], Any], n: int) -> list[Contender]:
-        return _both_modes(f"length {n}", Case((1, 2, n, 64)), lambda _: {"mask": mask(n)})
+    def entry(options: Keywords, n: int) -> list[Contender]:
+        ids = np.random.default_rng(0).permutation(n // 128 + 1)[np.arange(n) // 128]
+        return _both_modes(f"length {n}", Case((1, 2, n, 64)), options, ids)
 
-    for label, mask in ("window(63) & from_fn", thinned), ("unsorted documents of 128", unsorted):
-        entries = [entry(mask, times * bench.length(4096)) for times in (1, 10)]
+    for label, options in ("window(63) & from_fn", thinned), ("unsorted documents", unsorted):
+        entries = [entry(options, times * bench.length(4096)) for times in (1, 10)]
         yield from _races(bench, label, entries)
     yield _shared_gradient(bench)
     yield _many_layers(2 if bench.small else 24, bench.length(1024))

@@ -20,3 +20,13 @@ def test_results_that_disagree_are_not_timed():
     contenders = [compiled(f.__name__, f, jnp.ones(3)) for f in (jnp.sin, jnp.cos)]
     with pytest.raises(RuntimeError, match="cos and sin disagree"):
         race("case", "forward", contenders, rounds=1)
+
+
+def test_a_contender_with_a_task_of_its_own_is_checked_against_its_own_reference():
+    def contenders(reference):
+        cosine = compiled("cos", jnp.cos, jnp.ones(3), expected=lambda: [reference(jnp.ones(3))])
+        return [compiled("sin", jnp.sin, jnp.ones(3)), cosine]
+
+    assert race("case", "forward", contenders(jnp.cos), rounds=1)[1].ratio > 0
+    with pytest.raises(RuntimeError, match="cos and its reference disagree"):
+        race("case", "forward", contenders(jnp.sin), rounds=1)
