@@ -1,5 +1,6 @@
 """How each of JAX's elementwise primitives is made of the kernel's operations."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -91,6 +92,9 @@ def rewritten(name: str, params: dict[str, Any], dtypes: list[Any]) -> Callable[
         "rsqrt": lambda x: 1 / lax.sqrt(x),
         "exp2": lambda x: lax.exp(x * math.log(2)),
         "log1p": _log1p,
+        "log2": lambda x: lax.log(x) / math.log(2),
+        "fmuladd": lambda x, y, z: x * y + z,
+        "polynomial": lambda x, *terms: functools.reduce(lambda y, a: y * x + a, terms[::-1]),
         "logistic": lambda x: 1 / (1 + lax.exp(-x)),
         "one_minus_square": lambda x: (1 + x) * (1 - x),
         "tan": lambda x: lax.sin(x) / lax.cos(x),
@@ -111,6 +115,8 @@ def elementwise(graph: Graph, name: str, dtypes: list[Any], to: Any) -> Callable
     wrong = [x for x in (*dtypes, to) if not kind_of(x)]
     if to.itemsize < 4 and to != jnp.bool_ and name not in _CHOOSING:
         wrong.append(to)
+    if name == "bitcast_convert_type" and dtypes[0].itemsize != 4:
+        wrong.append(dtypes[0])
     if wrong:
         raise Unsupported(f"{name} in {wrong[0]}")
     if rule is None:
@@ -120,7 +126,7 @@ def elementwise(graph: Graph, name: str, dtypes: list[Any], to: Any) -> Callable
 
 def _rule(graph: Graph, name: str, kind: str, to: str) -> Callable[..., int] | None:
     add, constant = graph.add, graph.constant
-    if operation := _DIRECT.get(name, {}).get(kind):
+    if (operation := _DIRECT.get(name, {}).get(kind)) and to in (kind, "b"):
         return lambda *values: add(operation, *values)
 
     def select(which: int, *cases: int) -> int:
@@ -148,6 +154,7 @@ def _rule(graph: Graph, name: str, kind: str, to: str) -> Callable[..., int] | N
     rules: dict[str, Callable[..., int]] = {
         "select_n": select,
         "convert_element_type": convert,
+        "bitcast_convert_type": lambda x: x,
         "neg": negate,
         "not": lambda x: add("xor_i", x, constant(True)),
         "abs": lambda x: add("and_i", x, constant(np.iinfo(np.int32).max)),

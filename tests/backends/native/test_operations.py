@@ -29,7 +29,7 @@ ON_FLOATS = [
     ),
     *unary(jnp.sqrt, lax.rsqrt, jnp.exp, jnp.exp2, jnp.expm1, jnp.log, jnp.log1p, lax.erf),
     *unary(jnp.tanh, jnp.sin, jnp.cos, jnp.tan, jax.nn.sigmoid, jax.nn.softplus, jax.nn.relu),
-    *unary(jnp.square, lambda x: x**3, lambda x: x**-2, jnp.int32, jnp.bool_),
+    *unary(jnp.log2, jnp.square, lambda x: x**3, lambda x: x**-2, jnp.int32, jnp.bool_),
 ]
 ON_INTEGERS = [
     *(jnp.add, jnp.subtract, jnp.multiply, lax.div, lax.rem, jnp.floor_divide, jnp.mod),
@@ -37,6 +37,7 @@ ON_INTEGERS = [
     *(lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic),
     *unary(jnp.abs, jnp.negative, jnp.sign, jnp.invert, jnp.square, jnp.float32, jnp.bool_),
     lambda x, y: lax.select_n(jnp.int32(x % 3), x, y, x + y),
+    lambda x, y: lax.bitcast_convert_type(x & 0xFFFF | 0x4B000000, jnp.float32),
     lambda x, y: jnp.clip(x, 2, 9) + jnp.clip(y, 0, 5) < 4,
 ]
 ON_FLAGS = [jnp.logical_and, jnp.logical_or, jnp.logical_xor, jnp.maximum, *COMPARISONS]
