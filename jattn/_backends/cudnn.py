@@ -17,7 +17,7 @@ from jattn.masks import _kinds as kinds
 from jattn.masks._reading import read
 
 PLATFORM: str | None = "cuda"
-MASK_BYTES = 2**29  # as a bias in half precision; the backward pass makes a gradient as large
+MASK_BYTES = 2**29  # as a bias in half precision
 MAX_EXAMPLES = 65_535  # with more, the launch fails
 _KEY_TILE = 128
 _KEYS_PER_QUERY = 16
@@ -67,6 +67,8 @@ def _limits(call: Call) -> str | None:
         return "it takes d_k equal to d_v, a multiple of 8 up to 128"
     if min(q_len, k_len) < 2:
         return "it has no backward pass for a single query or key"
+    if call.scale <= 0:  # fused kernels commonly mask, or take the peak, before they scale
+        return "it takes only a positive scale"
     if math.prod(batch) > MAX_EXAMPLES:
         return f"it takes at most {MAX_EXAMPLES:,} examples, and there are {math.prod(batch):,}"
     if call.precision not in (None, lax.Precision.DEFAULT):

@@ -88,7 +88,7 @@ def _auto(call: Call, device: Device) -> Choice:
             if not kernel.runs_on(device.platform):
                 refusals[name] = f"it is for {kernel.platform}, and the device is {device.platform}"
     name = next(each for each in AUTO if refusals[each] is None)
-    reasons = {x: why or f"{name} is faster for this call" for x, why in refusals.items()}
+    reasons = {x: why or f"auto prefers {name}" for x, why in refusals.items()}
     del reasons[name]
     if name in opaque:
         return Choice(name, replace(opaque[name], loops=tiled.BACKEND), reasons)

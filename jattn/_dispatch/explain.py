@@ -108,6 +108,8 @@ def mask_picture(
 def _backward(name: str, call: Call) -> dict[str, str]:
     fields = ("q", "k", "v", "bias", "score_mod", "sinks")
     given = [each for each in fields if jax.tree.leaves(getattr(call, each))]
+    if name in choice.OPAQUE:  # their one modifier, a cap, is a constant
+        return {each: name for each in given if each != "score_mod"}
     if name not in choice.KERNELS:
         return dict.fromkeys(given, name)
     own = {*choice.KERNELS[name]().gradients, "sinks"}

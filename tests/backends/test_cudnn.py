@@ -52,6 +52,7 @@ def test_matches_the_oracle(options):
         (HALF | {"mask": ("window", 3, 1)}, "end at the query"),
         (HALF | {"mask": ("&", ("window", 3, 0), "lengths")}, "rows empty"),
         (HALF | {"mask": "padding"}, "only causal"),
+        ({"scale": -1.0}, "positive scale"),
         (HALF | {"mask": "array"}, "only causal"),
         ({"bias": (0, 0, 1, 1)}, "no bias"),
         ({"modifiers": ("cap",)}, "no score_mod"),
