@@ -81,7 +81,9 @@ def _beyond(call: Call) -> str | None:
     for name in (plan.forward_name(call), "dq", "dkv"):
         chosen = plan.blocks(name, call, formula)
         if not blocks.fits(name, *plan.widths(call), chosen):
-            return f"{name}={chosen} in {blocks.VARIABLE} does not fit in shared memory"
+            return (
+                f"{name}={chosen} in {blocks.VARIABLE} does not fit in shared memory and registers"
+            )
     return None
 
 

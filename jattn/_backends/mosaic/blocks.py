@@ -1,4 +1,4 @@
-"""The sizes that tune the kernels, and what they cost in shared memory."""
+"""The sizes that tune the kernels, and what they cost in shared memory and registers."""
 
 import os
 import re
@@ -8,6 +8,8 @@ from typing import NamedTuple
 VARIABLE = "JATTN_MOSAIC_BLOCKS"
 WARPGROUP_ROWS = 64  # of one tensor-core product
 SHARED_BYTES = 226 * 2**10  # a block's limit, less 1 KiB for barriers
+REGISTER_COLUMNS = 384  # of 64 rows of float32, which is 192 of a thread's 232 registers
+WIDEST_SUMS = 256  # for one kernel to sum both dk and dv
 MULTIPROCESSORS = 132
 
 
@@ -48,9 +50,14 @@ def choose(name: str, d_k: int, d_v: int, busy: bool) -> Blocks:
 
 
 def fits(name: str, d_k: int, d_v: int, blocks: Blocks) -> bool:
+    """In shared memory, and with its sums and products in registers."""
+    forward = name in ("forward", "decode")
+    both = d_k + d_v if d_k + d_v <= WIDEST_SUMS else max(d_k, d_v)
+    sums = d_v if forward else d_k if name == "dq" else both
+    columns = sums + blocks.step * (1 if forward else 2)
     # A result leaves through the buffer of a held matrix, if one has its width.
-    held = {d_k, d_v} if name in ("forward", "decode") else (d_k, d_v)
-    return blocks.bytes(held, (d_k, d_v)) <= SHARED_BYTES
+    held = {d_k, d_v} if forward else (d_k, d_v)
+    return columns <= REGISTER_COLUMNS and blocks.bytes(held, (d_k, d_v)) <= SHARED_BYTES
 
 
 def key_splits(blocks: int, steps: int) -> int:

@@ -146,7 +146,9 @@ def _one_score(score: Array, call: Call, extras: dict[str, Array], slope: bool) 
             score, results["slope"] = jax.value_and_grad(modify)(score)
         else:
             score = modify(score)
-    results["score"] = score if call.bias is None else score + call.bias.astype(score.dtype)
+    # A score must end in a sum. A last product would fuse, unrounded, with subtracting the peak,
+    # and a huge score would then miss its own peak. Adding 0 would be optimised away.
+    results["score"] = score + (2.0**-100 if call.bias is None else call.bias.astype(score.dtype))
     if (mask := call.readable()) is not None:
         results["allowed"] = mask.allows(call.cells)
     if call.dropout is not None:

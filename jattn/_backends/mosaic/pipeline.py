@@ -23,6 +23,7 @@ TILE = plgpu.Layout.WGMMA
 LAYOUTS = {(0,): TILE.reduce(1), (1,): TILE.reduce(0), (0, 1): TILE}  # by the axes that vary
 SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 FETCHING_REGISTERS = 40
+ZEROS = plgpu.OOBFillMode.ZEROS  # what a copy gives for rows beyond the end
 
 
 class Scratch(NamedTuple):
@@ -74,14 +75,16 @@ class Block:
             return (x.index(place), column, *(jnp.int32(0) for _ in width))
 
         shape = (None, self.sweep.blocks.step, *width)
-        return plgpu.BlockSpec(shape, index, transforms=SWIZZLED if width else ())
+        transforms = SWIZZLED if width else ()
+        return plgpu.BlockSpec(shape, index, transforms=transforms, oob_fill_mode=ZEROS)
 
     def compute(self, steps: Callable[[State], State]) -> None:
         sweep, operands = self.sweep, self.operands
         self.buffers = [x.at[self.warpgroup] for x in self.scratch.held]
         arrived = self.scratch.arrived.at[self.warpgroup]
         for x, buffer in zip(operands.held, self.buffers, strict=False):
-            plgpu.copy_gmem_to_smem(x.data.at[x.index(self.place), self.rows], buffer, arrived)
+            rows = x.data.at[x.index(self.place), self.rows]
+            plgpu.copy_gmem_to_smem(rows, buffer, arrived, oob_mode=ZEROS)
         self.constant_inputs = {
             i: self.load(i, self.place, None)
             for i, x in enumerate(operands.inputs)

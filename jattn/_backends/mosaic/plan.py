@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jattn._backends.mosaic.blocks import Blocks, choose, padded_width
+from jattn._backends.mosaic.blocks import WIDEST_SUMS, Blocks, choose, padded_width
 from jattn._backends.mosaic.formula import Formula
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
@@ -45,7 +45,11 @@ def table(name: str, call: Call, blocks: Blocks) -> Array:
 
 def together(names: Sequence[str], call: Call) -> list[Sequence[str]]:
     """Which of dk and dv one kernel sums. Wide ones do not fit in the registers side by side."""
-    return [names] if len(names) == 2 and sum(widths(call)) <= 256 else [[name] for name in names]
+    return (
+        [names]
+        if len(names) == 2 and sum(widths(call)) <= WIDEST_SUMS
+        else [[name] for name in names]
+    )
 
 
 def unread_keys(call: Call) -> Array | None:

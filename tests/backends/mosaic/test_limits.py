@@ -111,9 +111,10 @@ def test_the_blocks_can_be_set_from_outside(monkeypatch):
     assert explain(mask=masks.causal()).skipped == 6 / 16
     monkeypatch.setenv(blocks.VARIABLE, "dq=64x64x2, forward=64x64x2")
     assert explain(mask=masks.causal()).skipped == 28 / 64
-    monkeypatch.setenv(blocks.VARIABLE, "dkv=128x256x4")
-    with pytest.raises(ValueError, match=r"dkv=128x256x4 .* does not fit in shared memory"):
-        explain()
+    for too_large in ("forward=128x256x4", "dkv=128x256x2"):  # for shared memory; for registers
+        monkeypatch.setenv(blocks.VARIABLE, too_large)
+        with pytest.raises(ValueError, match=f"{too_large} .* does not fit"):
+            explain()
     monkeypatch.setenv(blocks.VARIABLE, "forward=128x128x1")
     with pytest.raises(ValueError, match=r"has the entry 'forward=128x128x1'.*\(2 to 8\)"):
         explain()

@@ -182,3 +182,13 @@ def test_vmap_over_the_cotangent_alone():
     _, pullback = jax.vjp(lambda v: jattn.attention(q, k, v, backend="mosaic"), v)
     expected = [oracle.attention(q, k, v)[1](each)["v"] for each in cotangents]
     oracle.assert_close(jax.vmap(pullback)(np.stack(cotangents))[0], expected, np.float16)
+
+
+def test_a_huge_score_meets_its_own_peak():
+    """q . k is exact here in any order of adding, so only the scaling rounds."""
+    q, k, v = normal(0, 3, 1, 64, 128, dtype=jnp.bfloat16)
+    q, k = (((x.astype("f4") * 8).round() * 2**14).astype(x.dtype) for x in (q, k))
+    output, pullback = jax.vjp(lambda v: jattn.attention(q, k, v, backend="mosaic"), v)
+    expected, gradients = oracle.attention(q, k, v)
+    oracle.assert_close(output, expected, jnp.bfloat16)
+    oracle.assert_close(pullback(v)[0], gradients(v)["v"], jnp.bfloat16)
