@@ -76,7 +76,7 @@ class Block:
 
         shape = (None, self.sweep.blocks.step, *width)
         transforms = SWIZZLED if width else ()
-        return plgpu.BlockSpec(shape, index, transforms=transforms, oob_fill_mode=ZEROS)
+        return plgpu.BlockSpec(shape, index, transforms=transforms, oob_fill_mode=ZEROS)  # type: ignore[call-arg]
 
     def compute(self, steps: Callable[[State], State]) -> None:
         sweep, operands = self.sweep, self.operands
