@@ -47,7 +47,7 @@ class Traced:
             x if id(name) in read else jnp.zeros((1,) * cells.rank + x.shape[cells.rank :], x.dtype)
             for x, name in zip(arguments, trace.jaxpr.invars, strict=True)
         ]
-        on_grid = map_axes(lambda *xs: jaxpr_as_fun(trace)(*xs)[0], cells.rank)
+        on_grid = map_axes(lambda *xs: jnp.asarray(jaxpr_as_fun(trace)(*xs)[0]), cells.rank)
         return call_unmarked(on_grid, arguments)
 
     def _trace(self, score_dtype: Any) -> Any:

@@ -22,6 +22,8 @@ def new_primitive(
             return jax.jit(partial(primitive.bind, **params))(*arrays)
 
     primitive.multiple_results = True
+    # Newer JAX would try to lower the traces among the parameters, which `lower` does itself.
+    primitive.is_high = lambda *types, **params: False  # type: ignore[method-assign]
     primitive.def_impl(run_now)
     primitive.def_abstract_eval(result_types)
     ad.primitive_jvps[primitive] = jvp

@@ -16,6 +16,7 @@ def in_order_of_appearance(q_ids: Array, k_ids: Array) -> tuple[Array, Array]:
         return q_ids, k_ids
 
     def renumber(q_ids: Array, k_ids: Array) -> tuple[Array, Array]:
+        q_ids, k_ids = lax.optimization_barrier((q_ids, k_ids))  # XLA sorts constants slowly
         q, k = map_axes(_first_keys, q_ids.ndim - 2)(q_ids[..., 0], k_ids[..., 0, :])
         return q[..., None], k[..., None, :]
 

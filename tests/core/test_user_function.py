@@ -151,3 +151,9 @@ def test_a_variable_may_be_assigned_after_the_mask_is_made():
 def test_other_arguments_are_named():
     with pytest.raises(TypeError, match=r"must take \(head, query, key\)"):
         jattn.attention(Q, K, V, mask=masks.from_fn(lambda b, h, i, j: j <= i))
+
+
+def test_functions_may_return_a_constant(backend):
+    options = {"mask": masks.from_fn(lambda *_: True), "score_mod": scores.from_fn(lambda *_: 1.0)}
+    output = jattn.attention(Q, K, V, backend=backend, **options)
+    oracle.assert_close(output, oracle.attention(Q, K, V, scale=0)[0])
