@@ -33,7 +33,7 @@ class Backward : Worker {
       if (block >= blocks) head_.seek(arrays, block / blocks, owner);
       const Index begin = block % blocks * size, count = std::min(size, plan_.query_tiles - begin);
       ahead_.forget_later();
-      want_queries(head_, DQ, begin, begin + size);
+      if (!plan_.in_cache) want_queries(head_, DQ, begin, begin + size);
       if (const Index next = block + parts_; next < sharers * blocks) {
         want_block(next / blocks, owner, next % blocks * size);
       } else if (next_owner != Tasks::kNone) {
@@ -61,6 +61,7 @@ class Backward : Worker {
   };
 
   void want_block(Index sharer, Index owner, Index begin) {
+    if (plan_.in_cache) return;
     next_head_.seek(call_, sharer, owner);
     for (Name name : {Q, Out}) want_queries(next_head_, name, begin, begin + block_.size());
     for (Name name : {K, V, DK, DV}) ahead_.want_later(keys(next_head_, name, 0));

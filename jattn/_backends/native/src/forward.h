@@ -14,8 +14,8 @@ class Forward : Worker {
     const Index size = block_.size(), part = turn.task % parts_, begin = seek(head_, turn.task);
     const Index count = std::min(size, plan_.query_tiles - begin);
     ahead_.forget_later();
-    want_queries(head_, Out, begin, begin + size);
-    if (turn.next != Tasks::kNone) {
+    if (turn.next != Tasks::kNone && !plan_.in_cache) {
+      want_queries(head_, Out, begin, begin + size);
       const Index next = seek(next_head_, turn.next);
       want_queries(next_head_, Q, next, next + size);
       for (Name name : {K, V}) ahead_.want_later(keys(next_head_, name, turn.next % parts_));

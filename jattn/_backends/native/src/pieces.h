@@ -14,6 +14,9 @@ class Pieces {
 
   // False if the tile turns out to be empty.
   bool cut(Machine& machine, const QueryTile& tile, Index key_tile, Cover cover) {
+    // Short heads are one tile each, and mostly share their mask with the head before.
+    const std::pair<Index, int> which{tile.table_row + key_tile, tile.rows};
+    if (std::exchange(last_, which) == which && partial) return true;
     const int keys = plan_.keys_in(key_tile);
     pieces_[0] = {0, tile.lanes, 0, keys}, count_ = 1;
     read = ~uint64_t{0} >> (kTileKeys - keys);
@@ -84,4 +87,5 @@ class Pieces {
   Scratch allowed_;
   Piece pieces_[kTileRows / kWidth];
   int count_ = 0;
+  std::pair<Index, int> last_;  // the last tile's entry in the table, and its rows
 };

@@ -38,6 +38,7 @@ class Plan {
         rows(call.members * std::min<Index>(call.q_len, kTileRows)),
         lanes(whole_vectors(rows)),
         narrow(rows <= kNarrow),
+        in_cache(call[Q].bytes + call[K].bytes + call[V].bytes < 2 << 20),
         threads(useful_threads()),
         table_(call[Table].data, call[Table].data + call[Table].bytes) {}
 
@@ -45,6 +46,7 @@ class Plan {
   const Index member_tiles, query_tiles, key_tiles;
   const Index rows, lanes;  // of the largest tile
   const bool narrow;        // few rows, as in decoding
+  const bool in_cache;      // so small that prefetching for the next task costs more than it saves
   const Index threads;
 
   // How many query tiles to take through the keys together: as many as stay in the second-level
