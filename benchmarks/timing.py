@@ -35,7 +35,7 @@ class Result:
     mode: str
     name: str
     ms: float | None = None
-    ratio: float | None = None  # this time over that of the race's first contender
+    ratio: float | None = None  # its time over the first contender's in the same round; the median
     gflops: float | None = None
     gb_per_s: float | None = None
     tokens_per_s: float | None = None
@@ -68,14 +68,14 @@ def race(
             mode,
             each.name,
             ms=seconds * 1e3,
-            ratio=seconds / medians[0] if each.arrays else None,
+            ratio=statistics.median(x[i] / x[0] for x in times) if each.arrays else None,
             gflops=each.flops and each.flops / seconds / 1e9,
             gb_per_s=each.bytes_read and each.bytes_read / seconds / 1e9,
             tokens_per_s=each.tokens and each.tokens / seconds,
             compile_s=each.compile_s,
             temporaries_mib=each.temporaries_mib,
         )
-        for each, seconds in zip(contenders, medians, strict=True)
+        for i, (each, seconds) in enumerate(zip(contenders, medians, strict=True))
     ]
 
 
