@@ -45,7 +45,7 @@ def test_the_signature_is_jaxs():
         [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
         for fn in (compat.dot_product_attention, jax.nn.dot_product_attention)
     )
-    assert ours == theirs
+    assert ours == [*theirs, ("backend", inspect.Parameter.KEYWORD_ONLY, None)]
 
 
 @pytest.mark.parametrize("peer", [nn.dot_product_attention, nnx.dot_product_attention])
@@ -159,6 +159,7 @@ def test_linen_default_layer_trains_with_dropout(variables):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradients))
 
 
+@pytest.mark.usefixtures("promotion")
 def test_nnx_layer_with_grouped_heads_is_causal_and_sown_weights():
     @jax.jit
     def run():
@@ -185,7 +186,7 @@ def test_dropout_keeps_mask_and_bias_and_is_shared_only_when_broadcast(shared):
     out = jax.jit(lambda: compat.flax_attention_fn(Q, K, identity, *arguments))().swapaxes(1, 2)
     weights = jax.jit(nn.dot_product_attention_weights)(Q, K.repeat(2, 2), BIAS, MASK[0, 0])
     kept = np.asarray(out) != 0
-    assert_close(out, weights * kept / 0.75)
+    assert_close(out, np.asarray(weights) * kept / 0.75)
     assert 0.5 < kept[..., MASK[0, 0]].mean() < 1
     assert (kept == kept[:1]).all() == (kept == kept[:, :1]).all() == shared
 

@@ -34,13 +34,17 @@ class Traced:
     fingerprint: tuple[Any, ...] = field(repr=False)
     traces: dict[Any, Any] = field(compare=False, repr=False)  # by the score's type; a mask's: None
 
-    def jaxpr(self, score_dtype: Any = None) -> Jaxpr:
-        return self._trace(score_dtype).jaxpr
-
     def __call__(self, scores: Array | None, cells: Cells, arrays: Sequence[Array]) -> Array:
         """Its value for each cell, with size 1 along the axes that it does not look at."""
-        trace = self._trace(None if scores is None else scores.dtype)
-        arguments = [*([] if scores is None else [scores]), *cells, *arrays]
+        dtype = None if scores is None else scores.dtype
+        trace = self.traces.get(dtype) or self.traces.get(np.dtype("float64"))
+        if trace is None:
+            raise TypeError(
+                f"The function given to scores.from_fn fails on a {dtype} score, which this call "
+                "has. Give its constants the score's type, with .astype(score.dtype)."
+            )
+        score = [] if scores is None else [scores.astype(trace.in_avals[0].dtype)]
+        arguments = [*score, *cells, *arrays]
         read = {id(x) for eqn in trace.jaxpr.eqns for x in eqn.invars}
         read |= set(map(id, trace.jaxpr.outvars))
         arguments = [
@@ -49,9 +53,6 @@ class Traced:
         ]
         on_grid = map_axes(lambda *xs: jnp.asarray(jaxpr_as_fun(trace)(*xs)[0]), cells.rank)
         return call_unmarked(on_grid, arguments)
-
-    def _trace(self, score_dtype: Any) -> Any:
-        return self.traces[None if None in self.traces else jnp.dtype(score_dtype)]
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,13 @@ class UserFunction:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             for dtype in dtypes:
                 score = [] if dtype is None else [jax.ShapeDtypeStruct((), dtype)]
-                # A new lambda, as JAX would remember an earlier trace of the function itself.
-                trace = jax.make_jaxpr(lambda *xs: self.fn(*xs))(*score, *[_INDEX] * 3, *types)
+                try:
+                    # A new lambda, as JAX would remember an earlier trace of the function itself.
+                    trace = jax.make_jaxpr(lambda *xs: self.fn(*xs))(*score, *[_INDEX] * 3, *types)
+                except (TypeError, ValueError):  # it may suit only one type of score
+                    if traces or dtype != dtypes[-1]:
+                        continue
+                    raise
                 _check(f"{name}.from_fn", trace, result)
                 traces[dtype] = trace, len(constants)
                 constants += [x if isinstance(x, Array) else np.array(x) for x in trace.consts]

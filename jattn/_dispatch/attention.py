@@ -109,7 +109,7 @@ def off_grid(result: Output, q: Array, options: Options) -> Any:
 
 
 def _nan_unless(valid: Array, x: Array) -> Array:
-    return jnp.where(valid, x, jnp.nan)
+    return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
 
 
 @partial(jax.jit, static_argnames="max_bytes")

@@ -100,8 +100,9 @@ def test_explain_counts_the_skipped_tiles(mask, share):
 
 def test_explain_gives_a_reason_for_every_other_backend():
     small, large = np.zeros((2, 16, 8), "f4"), jax.ShapeDtypeStruct((2, 32768, 8), "f4")
-    assert jattn.explain(small, small, small, score_mod=scores.alibi(2)).backend == "reference"
-    plan = jattn.explain(large, large, large, score_mod=scores.alibi(2))
+    not_native = {"score_mod": scores.alibi(2), "precision": "F32_F32_F32"}
+    assert jattn.explain(small, small, small, **not_native).backend == "reference"
+    plan = jattn.explain(large, large, large, **not_native)
     assert plan.backend == "tiled"
     assert "MiB" in plan.reasons["reference"]
     assert all(f"not {name}: " in str(plan) for name in ("reference", "native", "cudnn"))

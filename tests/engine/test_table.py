@@ -52,15 +52,18 @@ def test_a_function_is_evaluated_only_where_the_rest_of_the_mask_leaves_somethin
     def evaluated(length):
         seen = []
 
+        def note(distances):
+            seen.append(distances.size)
+            return np.asarray(distances) % 2 == 0
+
         def spy(head, query, key):
-            jax.debug.callback(seen.append, jax.lax.div(key, 64))
-            return key % 2 == 0
+            result = jax.ShapeDtypeStruct((), bool)
+            return jax.pure_callback(note, result, query - key, vmap_method="expand_dims")
 
         table(masks.window(63) & masks.from_fn(spy), length)
-        jax.effects_barrier()
-        return len(seen)
+        return sum(seen)
 
-    assert evaluated(4096) <= 2 * evaluated(2048) <= 2 * 64 * 64
+    assert 0 < evaluated(4096) <= 2 * evaluated(2048) <= 2 * 64 * 64**2
 
 
 def test_documents_in_any_order_skip_as_sorted_ones_do():

@@ -16,7 +16,7 @@ def normal(seed, *shape, dtype=np.float32):
 
 
 def stripes(head, query, key, period):
-    return (query + key + head) % period != 0
+    return (query + key + head) % period.astype(key.dtype) != 0
 
 
 def tilt(score, head, query, key, params):

@@ -110,9 +110,17 @@ class Translator:
         dtypes = [x.dtype for x in types]
         if rewritten := primitives.rewritten(name, params, dtypes) or _rewritten(name, params):
             return list(self.call(rewritten, *inputs, types=types))
+        if any(0 in x.shape for x in types):
+            raise Unsupported(f"{name} of an empty array")
+        if name == "div" and dtypes[1] == np.float32 and (divisor := _known(inputs[1])) is not None:
+            # As XLA does, so that `floor(x / 41)` steps at the same places on every backend.
+            with np.errstate(all="ignore"):
+                name, inputs = "mul", [inputs[0], self._constant(1 / divisor, types[1])]
         if name in ("gather", "dynamic_slice"):
             return [indexing.look_up(self, equation, inputs)]
         if name == "cond":  # every branch runs, as under `vmap`
+            if any(map(self._is_tangent, inputs)):  # a branch not taken could give it 0 / 0
+                raise Unsupported("cond on a value with a gradient")
             branches = zip(*(self._run(x, inputs[1:]) for x in params["branches"]), strict=True)
             return [
                 self._map("select_n", [inputs[0], *cases], dtypes[:1], x.aval.dtype)
@@ -131,10 +139,17 @@ class Translator:
             return [np.asarray(x) for x in rearrange(*map(self.values, inputs))]
         return [self._map(name, inputs, dtypes, result.dtype)]
 
+    def _is_tangent(self, x: Value) -> bool:
+        return x.tangent if isinstance(x, Hoisted) else not self.graph.tangents.isdisjoint(x.flat)
+
     def _map(self, name: str, inputs: Sequence[Value], dtypes: list[Any], to: Any) -> np.ndarray:
         rule = primitives.elementwise(self.graph, name, dtypes, to)
         elements = np.broadcast(*map(self.values, inputs))
         return np.array([rule(*map(int, each)) for each in elements], int).reshape(elements.shape)
+
+
+def _known(x: Value) -> np.ndarray | None:
+    return x.constant if isinstance(x, Hoisted) else None
 
 
 def _rewritten(name: str, params: dict[str, Any]) -> Callable[..., Any] | None:

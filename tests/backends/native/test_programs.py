@@ -128,10 +128,10 @@ MODIFIERS = {
         + p["token"][jnp.stack([i + j, j]) % 7, jnp.array([1, 0])].prod()
         + lax.dynamic_slice_in_dim(p["table"], (i * j) % 8, 2, 1)[1:3, ::-1].sum()
     ),
-    "cond, and rare operations on one position": lambda s, h, i, j, p: lax.cond(
-        i > j,
-        lambda: s * lax.lgamma(2 + p["head"][h] ** 2),
-        lambda: s + p["table"][0, jnp.searchsorted(jnp.int32([3, 20, 50]), j)],
+    "cond, and rare operations on one position": lambda s, h, i, j, p: jnp.where(
+        lax.cond(i > j, lambda: (i + j) % 5 > 0, lambda: i == j),
+        s * lax.lgamma(2 + p["head"][h] ** 2),
+        s + p["table"][0, jnp.searchsorted(jnp.int32([3, 20, 50]), j)],
     ),
     "hides scores itself": lambda s, h, i, j, p: jnp.where((i + j) % 3 == 1, -jnp.inf, s),
 }
@@ -170,3 +170,43 @@ def test_a_function_without_a_derivative_still_runs_forward():
     q = normal(0, 2, 5, 4)
     got = jattn.attention(q, q, q, score_mod=scores.from_fn(modifier, 0.5))
     assert_close(got, jattn.attention(q, q, q, backend="reference"))
+
+
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [
+        (
+            {"mask": masks.from_fn(lambda h, i, j: jnp.floor((i - j).astype("f4") / 41) == 1)},
+            "native",
+        ),
+        (
+            {
+                "score_mod": scores.from_fn(
+                    lambda s, h, i, j: jax.lax.cond(
+                        i > j, lambda: s / (i - j).astype("f4"), lambda: s
+                    )
+                )
+            },
+            "reference",
+        ),
+        (
+            {
+                "mask": masks.from_fn(
+                    lambda h, i, j, g: (i >= j) | (g == i - j).any(), np.zeros(0, "i4")
+                )
+            },
+            "reference",
+        ),
+    ],
+    ids=["a constant divisor", "cond keeps a gradient from a branch", "an empty array"],
+)
+def test_auto_agrees_where_a_plain_translation_would_not(options, backend):
+    q = np.random.default_rng(0).normal(size=(2, 90, 4)).astype("f4")
+
+    def gradient(backend):
+        return jax.grad(
+            lambda q: jnp.sin(jattn.attention(q, q, q, backend=backend, **options)).sum()
+        )(q)
+
+    assert jattn.explain(q, q, q, **options).backend == backend
+    assert_close(gradient("auto"), gradient("reference"))

@@ -194,7 +194,8 @@ inline void backward(const Call& call) {
   }
   const Index sharers = call.kv_heads / owners;
   const Index runs = SharedGradients::runs(plan, owners);
-  const Index parts = plan.parts(runs, std::min(sharers * plan.query_tiles, plan.key_tiles));
+  const Index parts = plan.parts(runs, std::min({sharers * plan.query_tiles, plan.key_tiles,
+                                                 SharedGradients::most_parts(call)}));
   const Index block_tiles = plan.block_tiles(2 * (call.d + call.dv));
   const auto first_owner = [&](Index run) { return run * owners / runs; };
   SharedGradients shared(call, runs, parts);

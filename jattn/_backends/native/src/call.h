@@ -14,8 +14,8 @@ using Index = int64_t;
 // A program's arrays are Bool, or any type of 32 bits, which goes by Float32 as it is only copied.
 enum class Type { Float32, BFloat16, Float16, Int8, Bool };
 
-// In the order of kernel.py's _NAMES. The backward pass finds out's gradient under Out. From kNames
-// on come the arrays that the program reads, and then those that it adds gradients to.
+// In the order of kernel.py's _OPERANDS. The backward pass finds out's gradient under Out. From
+// kNames on come the arrays that the program reads, and then those that it adds gradients to.
 enum Name { Q, K, V, Table, Peak, Total, Out, DTotal, DQ, DK, DV, Visits, kNames };
 
 // An array on the grid [*batch, kv_heads, group, q_len, k_len], with any features after that.

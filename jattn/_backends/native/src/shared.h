@@ -3,16 +3,26 @@
 
 class SharedGradients {
  public:
+  static constexpr Index kCopiedBytes = 16 << 20;
+
   // Into how many runs to cut the owners. Each run needs copies, so large gradients mean fewer
   // runs, and the threads then share the work by parts.
   static Index runs(const Plan& plan, Index owners) {
-    constexpr Index kCopiedBytes = 16 << 20;
     const Call& call = plan.call;
     Index bytes = 0;
     for (size_t name = call.first_gradient; name < call.operands.size(); ++name) {
       if (between_owners(call, call[name])) bytes += call[name].bytes;
     }
     return bytes ? std::min({owners, 4 * plan.threads, 1 + kCopiedBytes / bytes}) : owners;
+  }
+
+  // A table that is looked up needs a copy for each part too.
+  static Index most_parts(const Call& call) {
+    Index bytes = 1;
+    for (size_t name = call.first_gradient; name < call.operands.size(); ++name) {
+      if (!call[name].query && !call[name].key) bytes += call[name].bytes;
+    }
+    return 1 + kCopiedBytes / bytes;
   }
 
   SharedGradients(const Call& call, Index runs, Index parts) : call_(call) {
