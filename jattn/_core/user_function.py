@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.dtypes import float0
-from jax.extend.core import Jaxpr, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from jattn._core.fingerprint import fingerprint, primitives
 from jattn._core.grid import Cells, map_axes
