@@ -82,7 +82,7 @@ class UserFunction:
         if takes_score:  # only the backend knows which it will compute in
             dtypes = list({jnp.dtype("float32"): 0, jax.dtypes.canonicalize_dtype(float): 0})
         _check_arity(name, self.fn, takes_score, len(types))
-        traces: dict[Any, Any] = {}
+        traces: dict[Any, tuple[Any, int]] = {}
         constants: list[Any] = []
         # With no mesh in it, a trace can run on any device's share.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):

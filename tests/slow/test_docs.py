@@ -14,6 +14,7 @@ WITH_EXAMPLES = [page for page in pages.PAGES if pages.blocks(page)]
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
+@pytest.mark.usefixtures("promotion")  # as a reader runs them
 def test_examples_in_the_manual(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pages.run(page, with_peers=False)
