@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import tomllib
 from pathlib import Path
 
 import jattn
@@ -74,3 +75,8 @@ def test_only_what_is_public_shows():
     modules = {"cache", "compat", "convert", "functional", "linen", "masks", "nnx", "parallel"}
     assert listed == modules | {"plot", "positions", "py", "rope", "scores"}
     assert set(dir(jattn)) == {*jattn.__all__, "compat", "convert", "nnx", "plot"}
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {name for name, path in FILES.items() if path.name == "__init__.py"} <= set(listed)
