@@ -136,6 +136,12 @@ def grid_shape(arrays: Any, rank: int) -> Shape:
     return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(arrays)))
 
 
+def sum_to(x: Array, shape: Shape) -> Array:
+    """Sum a gradient over the axes along which its array, of this shape, is shared."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
+    return x.sum(axes, keepdims=True) if axes else x
+
+
 def map_axes(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
     """`jax.vmap` over the first `count` axes, where an axis of size 1 is shared, not copied."""
     if count == 0:

@@ -16,6 +16,7 @@ from jattn._dispatch import choice
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, queries_of
 from jattn._engine.call import Call
 from jattn._engine.device import target
+from jattn._engine.sharding import whole
 from jattn._engine.table import EMPTY, tile_table
 from jattn.masks import Mask
 
@@ -68,7 +69,7 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
 
     @jax.jit
     def skipped(options: Options) -> Array | None:
-        options = jax.tree.map(_whole, options)
+        options = jax.tree.map(whole, options)
         table = backend.table(
             options.on_grid(*(jnp.zeros(x.shape, x.dtype) for x in shapes)), device
         )
@@ -114,9 +115,3 @@ def _backward(name: str, call: Call) -> dict[str, str]:
         return dict.fromkeys(given, name)
     own = {*choice.KERNELS[name]().gradients, "sinks"}
     return {each: name if each in own else "tiled" for each in given}
-
-
-def _whole(x: Array) -> Array:
-    """On every device, since the table is wanted whole."""
-    sharding = jax.typeof(x).sharding
-    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x

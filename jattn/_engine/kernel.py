@@ -12,7 +12,6 @@ from jattn._core.checks import Shape
 from jattn._engine.call import Call
 from jattn._engine.device import Device
 from jattn._engine.rows import Rows
-from jattn._engine.table import tile_table
 from jattn.masks._kinds import And
 
 # The fields of a call that are not options. A kernel judges `precision` in its own limits.
@@ -83,7 +82,6 @@ class Kernel:
             wanted leaves. They may still vary along axes on which their arrays are shared.
         gradients: the fields of the call that `backward` can differentiate.
         limits: why it refuses a call that `takes` lets through, from static facts alone.
-        skips: the table that it skips by, if not the plain one for its tile.
     """
 
     name: str
@@ -94,7 +92,6 @@ class Kernel:
     backward: Callable[[Call, Call, Array, Array, Array, Array], Call]
     gradients: Collection[str] = ("q", "k", "v")
     limits: Callable[[Call, Device], str | None] = lambda call, device: None
-    skips: Callable[[Call], Array] | None = None
 
     def refusal(self, call: Call, device: Device) -> str | None:
         # The engine applies these two to the rows that the kernel returns.
@@ -103,6 +100,3 @@ class Kernel:
 
     def runs_on(self, platform: str) -> bool:
         return self.platform in (None, platform)
-
-    def table(self, call: Call) -> Array:
-        return self.skips(call) if self.skips else tile_table(call, self.tile(call))

@@ -38,7 +38,7 @@ class Tiled:
     def table(self, call: Call, device: Device) -> Array:
         for kernel in self.kernels:
             if kernel.runs_on(device.platform) or not self.falls_back:
-                return kernel.table(call)
+                return tile_table(call, kernel.tile(call))
         return tile_table(call, self.choose_tile(call, device.platform))
 
     def run(self, call: Call) -> Output:

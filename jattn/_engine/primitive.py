@@ -17,7 +17,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
 from jattn._core.checks import Shape
-from jattn._core.grid import grid_shape
+from jattn._core.grid import grid_shape, sum_to
 from jattn._core.varying import varying_alike
 from jattn._engine import device, sharding
 from jattn._engine.call import Call
@@ -99,7 +99,7 @@ class Sweep:
             tile = self.tile(call.replace(q=q), platform)
             values = self.loop(Loops(call, grid, tile, platform), arrays)
         pairs = zip(values, self.results, strict=True)
-        return [_sum_to(x, result.shape(grid)).astype(result.dtype) for x, result in pairs]
+        return [sum_to(x, result.shape(grid)).astype(result.dtype) for x, result in pairs]
 
     def zeros(self, grid: Shape, like: Arrays) -> list[Array]:
         """Where to add up the results: in float32 at least."""
@@ -121,11 +121,6 @@ class Sweep:
             run = sharding.partitioned(partial(self.run, platform), arrays, results, self.rank)
             split = jax.make_jaxpr(run)(*arrays)
         return _sweep_p.bind(*arrays, sweep=self, split=split, split_for=platform)
-
-
-def _sum_to(x: Array, shape: Shape) -> Array:
-    axes = tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
-    return x.sum(axes, keepdims=True) if axes else x
 
 
 def _result_types(*types: Any, sweep: Sweep, **_: Any) -> list[Any]:

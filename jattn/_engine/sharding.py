@@ -61,6 +61,12 @@ def on_shards(fn: Callable[[Any], Any], arrays: Any, rank: int) -> Any:
     )(arrays)
 
 
+def whole(x: Array) -> Array:
+    """A small array, on every device of an explicit mesh, so that it suits any operand."""
+    sharding = jax.typeof(x).sharding
+    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
+
+
 def whole_groups(q: Array, keys: Any) -> Any:
     """`keys`, whose heads are at q's axis for them, with one for each device that shares one.
 
@@ -128,7 +134,7 @@ def partitioned(
 
         return mesh, local, list(map(sharding, results)), tuple(map(sharding, arrays, added))
 
-    whole: list[str] = []
+    unsplit: list[str] = []
 
     def factors(x: Any, without: Shape = ()) -> str:
         names = []
@@ -136,14 +142,17 @@ def partitioned(
             if axis < rank - 1 and size != 1:
                 names.append(f"grid{axis}")
             elif axis not in without:
-                whole.append(f"whole{len(whole)}")
-                names.append(whole[-1])
+                unsplit.append(f"whole{len(unsplit)}")
+                names.append(unsplit[-1])
         return " ".join(names)
 
     rule = f"{', '.join(map(factors, arrays, added))} -> {', '.join(map(factors, results))}"
     split = custom_partitioning(lambda *xs: jax.jit(restored)(*xs))  # jit hides its constants
     split.def_partition(
-        partition, sharding_rule=rule, need_replication_factors=tuple(whole), decode_shardings=False
+        partition,
+        sharding_rule=rule,
+        need_replication_factors=tuple(unsplit),
+        decode_shardings=False,
     )
     return lambda *xs: split(*(Squeezed(x).data for x in xs))
 

@@ -18,7 +18,7 @@ from jattn._core.grid import batch_axes
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options
 from jattn._engine import sharding
-from jattn._layer.projection import whole
+from jattn._engine.sharding import whole
 from jattn.cache import KVCache
 from jattn.cache._decode import advance
 from jattn.cache._slots import count_from

@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jattn._engine.sharding import names_in
+from jattn._engine.sharding import names_in, whole
 
 
 def project(
@@ -86,12 +86,6 @@ def _sharding(x: Array, kernel: Any, from_heads: bool) -> NamedSharding | None:
 @jax.jit
 def _add_bias(y: Array, bias: Array) -> Array:
     return y + jnp.expand_dims(whole(bias), range(y.ndim - bias.ndim)).astype(y.dtype)
-
-
-def whole(x: Array) -> Array:
-    """A small parameter, on every device of an explicit mesh, so that it suits any operand."""
-    sharding = jax.typeof(x).sharding
-    return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
 
 def split_heads_as(kernel: Any, arrays: Any, axis: int) -> Any:

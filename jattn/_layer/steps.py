@@ -9,10 +9,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn._core.checks import as_array, check_floating
+from jattn._engine.sharding import whole
 from jattn._layer import heads
 from jattn._layer.heads import QKV, Projected
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_sequence
-from jattn._layer.projection import split_heads_as, whole
+from jattn._layer.projection import split_heads_as
 from jattn._layer.settings import Params, Settings, norm_names
 from jattn._layer.trace import Trace
 from jattn._layer.turning import fixed, rope_for

@@ -10,7 +10,7 @@ from jattn._backends.native import kernel
 from jattn._backends.native.graph import Unsupported
 from jattn._backends.native.program import Moving, Program, translate
 from jattn._core.checks import Shape
-from jattn._core.grid import grid_shape
+from jattn._core.grid import grid_shape, sum_to
 from jattn._core.varying import varying_alike
 from jattn._engine.call import Call
 from jattn._engine.device import Device
@@ -78,7 +78,7 @@ def backward(
         for number, x in numbered.items()
     }
     found = _launch(call, program, rows, results)
-    sums = [_sum_to(found[number], x.shape) for number, x in numbered.items()]
+    sums = [sum_to(found[number], x.shape) for number, x in numbered.items()]
     gradients = pull_back(varying_alike(sums, leaves))
     for (i, _), gradient in zip(moving, gradients, strict=True):
         leaves[i] = gradient
@@ -137,7 +137,3 @@ def _is_float(x: Array) -> bool:
 
 def _floats(shape: Shape) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
-def _sum_to(x: Array, shape: Shape) -> Array:
-    return x.sum([axis for axis, size in enumerate(shape) if size != x.shape[axis]], keepdims=True)
