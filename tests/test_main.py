@@ -10,7 +10,7 @@ from jattn.__main__ import main
 from jattn._check import supervisor
 
 FAULTY_WORKER = """
-import os, time
+import ctypes, os, time
 from dataclasses import replace
 import jax, jattn
 from jattn._check import cases, worker
@@ -30,8 +30,6 @@ def faulty(q, *args, backend, **options):
     output = attention(q, *args, backend=backend, **options)
     if fault == "crash":
         os.abort()
-    if fault == "hang":
-        time.sleep(600)
     if fault == "raise":
         raise RuntimeError("no \\x1b[2J such luck")
     if fault == "race":
@@ -40,7 +38,14 @@ def faulty(q, *args, backend, **options):
         return output + 0.01 * (q - jax.lax.stop_gradient(q))
     return output * float("nan") if fault == "nan" else output
 
+def hang(*args):
+    while names[0] == "spin":
+        os.path.normpath("a/../b")
+    (ctypes.PyDLL(None) if names[0] == "freeze" else time).sleep(600)  # PyDLL keeps the GIL
+
 jattn.attention = faulty
+if names[0] in ("sleep", "spin", "freeze"):
+    worker.values = hang
 worker.main()
 """
 
@@ -79,11 +84,13 @@ def test_each_fault_costs_one_row(check, capsys):
     assert "no [2J such luck" in capsys.readouterr().out
 
 
-def test_a_hang_shows_where_it_stood(check):
-    status, report = check("hang sound", "tiled", "--timeout", "0.01")
+@pytest.mark.parametrize("hang", ["sleep", "spin", "freeze"])
+def test_a_hang_shows_where_it_stood(check, hang):
+    status, report = check(f"{hang} sound", "tiled", "--timeout", "1")
     assert status == 1
     assert [row["result"] for row in report["values"]] == ["timed out", "not run"]
-    assert "worker.py" in report["values"][0]["log"]
+    assert "in hang" in report["values"][0]["log"]
+    assert report["values"][0]["log"].endswith("exit status 1")
 
 
 def test_a_named_backend_that_cannot_run_has_not_passed(check):

@@ -8,6 +8,7 @@ import platform
 import re
 import statistics
 import sys
+import threading
 import time
 import traceback
 from functools import partial
@@ -26,6 +27,7 @@ from jattn._engine.constants import interprets
 
 REPEATS = 2 if interprets() else 10
 TIMING_SECONDS = 0.4
+FROZEN_SECONDS = 2
 # As shares of the largest right value: a few roundings of the inputs' type.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
 PACKAGES = re.compile(r"jattn|jax.*|flax|numpy|libtpu|nvidia.(cudnn|cuda.nvcc|cuda.runtime).*")
@@ -136,10 +138,24 @@ def _time(function: Any, *args: Any) -> float:
     return statistics.median(times) / ahead * 1e3
 
 
+def _exit_after(seconds: float) -> None:
+    """Ends the process then, and shows where it hung."""
+
+    def show_and_exit() -> None:
+        faulthandler.dump_traceback()
+        os._exit(1)
+
+    timer = threading.Timer(seconds, show_and_exit)
+    timer.daemon = True
+    timer.start()
+    # This one also gets through a hang that holds the GIL, but crashes on frames that still move.
+    faulthandler.dump_traceback_later(seconds + FROZEN_SECONDS, exit=True)
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
     faulthandler.enable()
-    faulthandler.dump_traceback_later(job["seconds"], exit=True)  # shows where it hangs
+    _exit_after(job["seconds"])
     for name in job["cases"]:
         try:
             if job["task"] == "describe":
