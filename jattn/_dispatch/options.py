@@ -138,8 +138,7 @@ class Options(struct.PyTreeNode):
                 raise ValueError(
                     f"sinks must have shape ({grid.heads},), one per head, got {self.sinks.shape}."
                 )
-        lengths, in_order = (grid.q_len, grid.k_len), self.key_positions is None
-        aligned = in_order and (self.q_offset is None or self.q_offset_is_zero)
+        from_zero = self.q_offset is None or self.q_offset_is_zero
         draws = Grid((1,) * len(grid.batch), 1, 1, grid.q_len, grid.k_len)
         draws = draws if self.one_dropout_pattern else grid
         return Call(
@@ -154,12 +153,12 @@ class Options(struct.PyTreeNode):
             dropout=None if self.rng is None else Dropout.draw(self.rng, self.dropout_rate, draws),
             scale=q.shape[-1] ** -0.5 if scale is None else scale,
             precision=self.precision,
-            aligned_at=lengths if aligned else None,
+            in_order_at=(grid.q_len, grid.k_len) if self.key_positions is None else None,
             k_scale=None if k_scale is None else k_scale[..., None, None, :],
             v_scale=None if v_scale is None else v_scale[..., None, None, :],
             with_lse=self.return_lse,
             seq_major=self.seq_major,
-            constants=self.constants._replace(lengths=lengths if in_order else None),
+            constants=self.constants._replace(offset=0) if from_zero else self.constants,
         )
 
     def in_range(self, q_len: int) -> Iterator[Array]:

@@ -45,8 +45,8 @@ class Call(struct.PyTreeNode):
     dropout: Dropout | None
     scale: float = struct.field(pytree_node=False)
     precision: PrecisionLike = struct.field(pytree_node=False)
-    # The (q_len, k_len) at which query i and key i both stand at position i, if there is one.
-    aligned_at: Shape | None = struct.field(pytree_node=False)
+    # The whole call's (q_len, k_len), if key i stands at position i.
+    in_order_at: Shape | None = struct.field(pytree_node=False)
     # One number per key. With them, k and v are int8, and mean k * k_scale and v * v_scale.
     k_scale: Array | None = struct.field(default=None, metadata={"public_name": "int8 cache"})
     v_scale: Array | None = None
@@ -58,16 +58,18 @@ class Call(struct.PyTreeNode):
     constants: Constants = struct.field(pytree_node=False, default=Constants())
 
     @property
-    def aligned(self) -> bool:
-        """Is a cell's index known to be its position? A tile or a device's share is not aligned."""
-        return self.aligned_at == self.shape[-2:]
+    def in_order(self) -> bool:
+        """Is a key's index known to be its position? Not in a tile, or a device's share."""
+        return self.in_order_at == self.shape[-2:]
 
     @property
     def known_offset(self) -> int | None:
-        """How far each query stands from the key of its index, if that is known like `aligned`."""
-        if self.aligned:
-            return 0
-        return self.constants.offset if self.constants.lengths == self.shape[-2:] else None
+        """How far each query stands from the key of its index, if that is known while tracing."""
+        return self.constants.offset if self.in_order else None
+
+    @property
+    def aligned(self) -> bool:
+        return self.known_offset == 0
 
     @property
     def shape(self) -> Shape:

@@ -3,15 +3,12 @@
 import os
 from typing import NamedTuple
 
-from jattn._core.checks import Shape
-
 
 class Constants(NamedTuple):
     """Each new value compiles anew, so they are filled in only where splash may run."""
 
-    offset: int | None = None  # q_offset
+    offset: int | None = None  # q_offset; 0 is filled in for every backend
     cap: float | None = None  # of a soft cap that is the only modifier
-    lengths: Shape | None = None  # the whole call's (q_len, k_len), if its keys are in order
     interpret: bool = False  # so that jit does not reuse a trace made under the other setting
 
 

@@ -15,7 +15,7 @@ from jattn._engine.rows import Rows
 from jattn.masks._kinds import And
 
 # The fields of a call that are not options. A kernel judges `precision` in its own limits.
-_ALWAYS = ("q", "k", "v", "cells", "mask", "score_mod", "scale", "precision", "aligned_at")
+_ALWAYS = ("q", "k", "v", "cells", "mask", "score_mod", "scale", "precision", "in_order_at")
 _HINTS = ("seq_major", "constants")
 
 

@@ -24,7 +24,7 @@ class Loops:
     def __init__(self, call: Call, grid: Shape, tile: Shape, platform: str) -> None:
         self.tiling = tiling = Tiling(grid, tile)
         self._call = jax.tree.map(Squeezed, call)
-        self._single = grid == tile
+        self._single, self._in_order = grid == tile, call.in_order
         masked = call.mask is not None or call.bias is not None
         self._order = None
         if not self._single and (masked or tiling.ragged(-2) or tiling.ragged(-1)):
@@ -50,11 +50,11 @@ class Loops:
 
         def unmasked(column: Array, state: State) -> State:
             index = [*row, column]
-            return visit(index, tiling.cut(self._call, index), None, state)
+            return visit(index, self._part(index), None, state)
 
         def masked(column: Array, state: State) -> State:
             index = [*row, column]
-            part = tiling.cut(self._call, index)
+            part = self._part(index)
             mask = intersect(part.readable(), tiling.fresh(index, -2), tiling.fresh(index, -1))
             return visit(index, part, None if mask is None else mask.allows(part.cells), state)
 
@@ -69,3 +69,13 @@ class Loops:
             return lax.fori_loop(jnp.int32(0), needed, masked, state)
         state = lax.fori_loop(jnp.int32(0), full, lambda i, state: unmasked(order[i], state), state)
         return lax.fori_loop(full, needed, lambda i, state: masked(order[i], state), state)
+
+    def _part(self, index: Index) -> Call:
+        part = self.tiling.cut(self._call, index)
+        if not self._in_order:
+            return part
+        # Counted afresh, so that XLA keeps no array of all the keys' positions.
+        shape, length = part.cells.key.shape, self.tiling.grid[-1]
+        first = jnp.minimum(index[-1] * shape[-1], length - shape[-1])  # the last tile moves back
+        key = first + lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+        return part.replace(cells=part.cells._replace(key=key))

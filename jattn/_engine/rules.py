@@ -12,7 +12,7 @@ Rule = Callable[..., Any]
 
 
 def new_primitive(
-    name: str, result_types: Rule, lower: Rule, jvp: Rule, transpose: Rule, batch: Rule
+    name: str, result_types: Rule, lower: Rule, jvp: Rule, transpose: Rule | None, batch: Rule
 ) -> Primitive:
     """It has several results. `lower` takes the platform first: "cpu", "cuda", "tpu" or "other"."""
     primitive = Primitive(name)
@@ -27,7 +27,8 @@ def new_primitive(
     primitive.def_impl(run_now)
     primitive.def_abstract_eval(result_types)
     ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose
+    if transpose is not None:
+        ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, partial(lower, "other"))
     for platform in ("cpu", "cuda", "tpu"):

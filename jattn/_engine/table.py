@@ -31,6 +31,9 @@ def tile_table(call: Call, tile: Shape, evaluate: bool = True, platform: str = "
         return jnp.full((*[1] * (len(tile) - 2), *tiling.counts[-2:]), FULL, jnp.int8)
 
     def extremes(x: Array) -> tuple[Array, Array]:
+        if x is call.cells.key and call.in_order:  # with no array of one number for each key
+            first = lax.broadcasted_iota(x.dtype, (*x.shape[:-1], tiling.counts[-1]), x.ndim - 1)
+            return first * tile[-1], jnp.minimum((first + 1) * tile[-1], x.shape[-1]) - 1
         sides = (*[1] * (len(tile) - 2), *tile[-2:])
         return _by_tile(jnp.min, x, sides), _by_tile(jnp.max, x, sides)
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jattn._backends.native.store import store
 from jattn._engine.sharding import on_shards
 
 
@@ -42,7 +43,11 @@ def count_from(start: Array, count: int) -> Array:
 
 def write(stored: Array, new: Array, slots: Array) -> Array:
     """Put the new rows in their slots, [..., seq], and drop those whose slot is the capacity."""
+    arrays = stored, new, slots[..., None, :]
+    return on_shards(lambda arrays: store(_scatter, *arrays), arrays, slots.ndim + 1)
 
+
+def _scatter(stored: Array, new: Array, slots: Array) -> Array:
     def one_example(stored: Array, new: Array, slots: Array) -> Array:
         # One more row to drop: XLA turns a scatter of a single row into a copy of the cache.
         slots = jnp.pad(slots[0], (0, 1), constant_values=stored.shape[1])
@@ -50,7 +55,6 @@ def write(stored: Array, new: Array, slots: Array) -> Array:
         return stored.at[:, slots].set(new, mode="drop")
 
     each = one_example  # not through map_axes, whose squeezing makes XLA copy the cache too
-    for _ in slots.shape[:-1]:
+    for _ in slots.shape[:-2]:
         each = jax.vmap(each)
-    arrays = stored, new, slots[..., None, :]
-    return on_shards(lambda arrays: each(*arrays), arrays, slots.ndim + 1)
+    return each(stored, new, slots)

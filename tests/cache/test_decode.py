@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import jattn
 from jattn import KVCache, masks, scores
+from jattn._backends.native import kernel
 from tests.support import layers, oracle
 from tests.support.problems import normal
 
@@ -140,6 +141,7 @@ def test_as_a_scan_carry_and_under_vmap():
         {"batch": 1, "num_kv_heads": 1},
         {"dtype": "float16"},
         {"dtype": "bfloat16"},
+        {"dtype": "bfloat16", "batch": 1, "num_kv_heads": 1},
     ],
     ids=str,
 )
@@ -147,8 +149,9 @@ def test_as_a_scan_carry_and_under_vmap():
 def test_a_donated_cache_is_not_copied_and_filling_it_compiles_nothing(
     backend, change, compilations
 ):
-    if change.get("dtype") == "bfloat16" and jax.__version_info__ < (0, 11, 2):
-        pytest.skip("XLA's scatter on a CPU converts the whole array to float32")
+    old_xla = jax.__version_info__ < (0, 11, 2) and (backend == "tiled" or kernel.missing())
+    if change.get("dtype") == "bfloat16" and old_xla:
+        pytest.skip("XLA on a CPU converts the whole array to float32")
     cache = empty(16384, d_k=64, d_v=64, **change)
     batch, kv_heads = cache.k.shape[:2]
     layer = layers.Linen(10, num_heads=4, num_kv_heads=kv_heads, d_k=64, backend=backend)

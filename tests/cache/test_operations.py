@@ -147,9 +147,7 @@ def test_an_int8_cache_is_read_a_tile_at_a_time(backend):
         return jattn.decode(x, x, x, cache, backend=backend)
 
     small, large = (temporaries(step, batch=3, capacity=n, dtype=jnp.int8) for n in (2**14, 2**17))
-    assert large - small <= 8 * (
-        2**17 - 2**14
-    )  # the slots' positions; the cache grew by 816 a slot
+    assert large - small <= 3 * (2**17 - 2**14) / 64  # the tile table: a byte for each tile
 
 
 @pytest.mark.parametrize("backend", ["auto", "tiled"])

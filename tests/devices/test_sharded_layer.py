@@ -156,6 +156,22 @@ def test_a_sharded_caches_operations(kind, window):
         assert after.k.sharding.is_equivalent_to(by_head, 4)
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_sharded_bfloat16_cache_is_written_where_it_lies(kind, mapped):
+    q, mesh = jnp.asarray(normal(0, 4, 2, 5, 6), jnp.bfloat16), mesh_of(kind)
+    cache = jattn.KVCache.create(batch=4, capacity=7, num_kv_heads=2, d_k=6, dtype=q.dtype)
+    by_example = NamedSharding(mesh, P("data"))
+    rows = by_example if mapped else NamedSharding(mesh, P("data", "model"))
+    split = jax.device_put((cache, q), (jattn.KVCache(rows, rows, *[by_example] * 2, None), rows))
+
+    def write(cache, q):
+        return jattn.decode(q, q, q, cache)[1].k
+
+    step = jax.jit(jax.vmap(write) if mapped else write)
+    np.testing.assert_array_equal(np.asarray(step(*split))[:, :, :5], q)
+    assert "all-gather" not in step.lower(*split).compile().as_text()
+
+
 def test_a_sharded_stack(kind):
     q, mesh = normal(0, 4, 2, 6, 3), mesh_of(kind)
     stack = jattn.KVCache.create(batch=(3, 4), capacity=6, num_kv_heads=2, d_k=3)

@@ -22,7 +22,6 @@ from jattn._engine.call import Call
 _SIDE = 64  # of a tile, as in src/plan.h
 
 _LIBRARY = Path(__file__).with_name("libjattn.so")
-_TARGET = "jattn_attend"
 _REINSTALL = (
     "reinstall jattn (pip install --force-reinstall --no-deps --no-cache-dir, with -v to see why "
     "a build fails) where g++ or clang++ is installed"
@@ -93,7 +92,7 @@ def launch(
     widths = call.k.shape[-1], call.v.shape[-1]
     sizes = (*grid, *widths, tile(call)[-3], len(program.arrays), program.registers)
     types = [jax.ShapeDtypeStruct(layouts[name].squeezed, x.dtype) for name, x in results.items()]
-    found = jax.ffi.ffi_call(_TARGET, types)(
+    found = jax.ffi.ffi_call("jattn_attend", types)(
         *(layouts[name].store(x) for name, x in given.items()),
         sizes=np.array(sizes, np.int64),
         places=np.array(places, np.int64).ravel(),
@@ -157,7 +156,7 @@ def _load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(_LIBRARY))
     except OSError as error:
         return f"the C++ kernel does not load ({error}): {_REINSTALL}"
-    if not hasattr(library, "jattn_operations"):
+    if not hasattr(library, "jattn_store"):
         return f"the C++ kernel was built from older sources: {_REINSTALL}"
     for name in ("instruction_set", "operations", "jaxlib_version"):
         getattr(library, f"jattn_{name}").restype = ctypes.c_char_p
@@ -165,7 +164,8 @@ def _load() -> ctypes.CDLL | str:
     if _release(built_for) > _release(jaxlib.__version__):
         # Registering it would stop JAX's CPU backend from starting.
         return f"the C++ kernel was built for jaxlib {built_for} or newer: {_REINSTALL}"
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jattn_attend), platform="cpu")
+    for name in ("jattn_attend", "jattn_store"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return library
 
 

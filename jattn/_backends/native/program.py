@@ -47,15 +47,16 @@ def translate(call: Call, moving: Moving | None = None) -> Program:
     """For the forward pass, or for a backward pass that also differentiates the `moving` leaves."""
     leaves, tree = jax.tree.flatten(call)
     types = tuple((x.shape, x.dtype) for x in leaves)
-    return _translate(tree, types, call.cells.rank, moving, jax.dtypes.canonicalize_dtype(int))
+    widest = jax.dtypes.canonicalize_dtype(int)
+    return _translate(tree, types, call.cells.rank, call.in_order, moving, widest)
 
 
-def _allowed(_: Array, call: Call) -> Array:
+def _allowed(key: Array, call: Call) -> Array:
     reading, cells = read(call.readable()), call.cells
     terms = [reading.valid_keys(), reading.array()]
     terms += [x.allows(cells) for x in (reading.segments, reading.rest) if x is not None]
     if span := reading.span(cells):
-        terms += [span[0] <= cells.key, cells.key <= span[1]]
+        terms += [span[0] <= key, key <= span[1]]
     return functools.reduce(jnp.logical_and, [x for x in terms if x is not None])
 
 
@@ -75,7 +76,9 @@ def _modified(score: Array, call: Call) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _translate(tree: Any, types: Any, rank: int, moving: Moving | None, _: Any) -> Program:
+def _translate(
+    tree: Any, types: Any, rank: int, in_order: bool, moving: Moving | None, _: Any
+) -> Program:
     """The last argument keeps a trace with 64-bit types apart from one without."""
     translator, cell = Translator(rank), (1,) * rank
     graph, count, positions = translator.graph, len(types), [i for i, _ in moving or ()]
@@ -85,17 +88,21 @@ def _translate(tree: Any, types: Any, rank: int, moving: Moving | None, _: Any) 
         for i, (shape, dtype) in enumerate([*types, *tangents])
     ]
     call, score = jax.tree.unflatten(tree, leaves[:count]), np.full(cell, graph.add("score"))
+    # The kernel counts the keys itself, so a step of decoding needs no flag for each slot.
+    key = np.full(cell, graph.add("key")) if in_order else call.cells.key
 
     def trace(function: Callable[..., Any], *inputs: Any) -> list[int]:
-        one_score = jax.ShapeDtypeStruct(cell, jnp.float32)
-        like = [x if isinstance(x, Hoisted) else one_score for x in inputs]
+        like = [
+            x if isinstance(x, Hoisted) else jax.ShapeDtypeStruct(cell, "i4" if x is key else "f4")
+            for x in inputs
+        ]
         results = translator.call(function, *inputs, types=like)
         return [translator.values(x).item() for x in results]
 
-    def stage(function: Callable[[Array, Call], Array], *needs: Any) -> list[int]:
+    def stage(function: Callable[[Array, Call], Array], first: Any, *needs: Any) -> list[int]:
         if all(each is None for each in needs):
             return []
-        return trace(lambda x, *xs: function(x, tree.unflatten(xs)), score, *leaves[:count])
+        return trace(lambda x, *xs: function(x, tree.unflatten(xs)), first, *leaves[:count])
 
     def linearized(score: Array, d_score: Array, *arrays: Array) -> tuple[Array, Array]:
         def modified(score: Array, *moved: Array) -> Array:
@@ -109,9 +116,9 @@ def _translate(tree: Any, types: Any, rank: int, moving: Moving | None, _: Any) 
         return result, derivative(d_score, *arrays[count:])
 
     stages = Stages(
-        stage(_allowed, call.mask, call.bias),
-        stage(_modified, call.k_scale, call.score_mod, call.bias),
-        stage(_factor, call.dropout, call.v_scale),
+        stage(_allowed, key, call.mask, call.bias),
+        stage(_modified, score, call.k_scale, call.score_mod, call.bias),
+        stage(_factor, score, call.dropout, call.v_scale),
     )
     if moving is not None and stages.modify:
         tangent = np.full(cell, graph.add("tangent", tangent=True))

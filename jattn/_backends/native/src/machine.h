@@ -35,6 +35,7 @@ class Machine {
   void enter(const QueryTile& tile, Index key_tile) {
     tile_ = &tile, key_tile_ = key_tile;
     for (Loaded& each : arrays_) each.fresh = false;
+    indices_.fresh = false;
   }
 
   // The result stays valid until the stage runs again, but Mask's only until any stage does.
@@ -47,6 +48,7 @@ class Machine {
       switch (next.operation) {
         case Operation::score: value = score; break;
         case Operation::d_score: value = d_score; break;
+        case Operation::key: value = indices(place); break;
         case Operation::constant: value = {constants_[i], 0}; break;
         case Operation::load: value = entries(next.c, place); break;
         case Operation::gather: value = gather(next, place.keys); break;
@@ -82,6 +84,16 @@ class Machine {
     std::optional<Scratch> entries;
     bool fresh = false;
   };
+
+  Strip indices(Place place) {
+    auto& [entries, fresh] = indices_;
+    if (!entries) entries.emplace(kTileKeys, kLanes);
+    if (!std::exchange(fresh, true)) {
+      const uint32_t first = key_tile_ * kTileKeys;
+      for (uint32_t j = 0; j < kTileKeys; ++j) store((*entries)[j], splat_bits(first + j));
+    }
+    return {(*entries)[place.key], entries->pitch};
+  }
 
   Strip entries(Index number, Place place) {
     const Operand& x = call_[kNames + number];
@@ -218,4 +230,5 @@ class Machine {
   Scratch registers_, constants_;
   std::vector<Strip> values_;  // each instruction's result
   std::vector<Loaded> arrays_;
+  Loaded indices_;
 };

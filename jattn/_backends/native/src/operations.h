@@ -61,6 +61,7 @@
 #define JATTN_ACCESS(X)                                                          \
   X(score)      /* the scaled product of the query and the key */                \
   X(d_score)    /* the gradient of Modify's result */                            \
+  X(key)        /* the index of the key */                                       \
   X(constant)   /* the bits of c */                                              \
   X(load)       /* the score's own entry of the program's array c */             \
   X(gather)     /* entry a of the flat array c */                                \

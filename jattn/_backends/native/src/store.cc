@@ -1,0 +1,41 @@
+// Puts a cache's new rows in their slots, in place. store.py says why XLA does not do it.
+#include <cstdint>
+#include <cstring>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace {
+
+// The cache is [..., heads, capacity, width], its new rows [..., heads, count, width], and their
+// slots [..., 1, count]. The result is the first argument's memory.
+ffi::Error store(ffi::AnyBuffer, ffi::AnyBuffer rows, ffi::Buffer<ffi::S32> slots,
+                 ffi::Result<ffi::AnyBuffer> cache) {
+  const int64_t* const end = cache->dimensions().end();
+  const int64_t heads = end[-3], capacity = end[-2], count = slots.dimensions().back();
+  const int64_t examples = slots.element_count() / count;
+  const size_t bytes = end[-1] * ffi::ByteWidth(cache->element_type());
+  const char* from = static_cast<const char*>(rows.untyped_data());
+  char* to = static_cast<char*>(cache->untyped_data());
+  for (int64_t head = 0; head < examples * heads; ++head, to += capacity * bytes) {
+    for (int64_t i = 0; i < count; ++i, from += bytes) {
+      const int64_t slot = slots.typed_data()[head / heads * count + i];
+      if (0 <= slot && slot < capacity) std::memcpy(to + slot * bytes, from, bytes);
+    }
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jattn_store, store,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::Buffer<ffi::S32>>()
+                                  .Ret<ffi::AnyBuffer>());
+
+#pragma GCC visibility pop

@@ -1,0 +1,67 @@
+"""Writes to a bfloat16 cache in place.
+
+On a CPU, the XLA of JAX before 0.11.2 converts a whole bfloat16 array to float32 and back to change
+one row of it, whichever operation is used. This file can go with support for those versions.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters import ad, mlir
+
+from jattn._backends.native import kernel
+from jattn._core.varying import varying_alike
+from jattn._engine import sharding
+from jattn._engine.rules import new_primitive
+
+Scatter = Callable[..., Array]
+
+
+def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
+    """`scatter` on [..., heads, capacity, d], [..., heads, seq, d] and [..., 1, seq]."""
+    arrays = stored, new, slots
+    if (
+        jax.__version_info__ >= (0, 11, 2)
+        or stored.dtype != jnp.bfloat16
+        or sharding.may_be_split_by_compiler(sharding.mesh_of(map(jax.typeof, arrays)))
+    ):
+        return scatter(*arrays)
+    return _store_p.bind(*varying_alike(arrays), scatter=scatter)[0]
+
+
+def _in_place(stored: Array, new: Array, slots: Array) -> Array:
+    *batch, heads, _, width = stored.shape
+    # The C++ trusts these shapes.
+    new = jnp.broadcast_to(new.astype(stored.dtype), (*batch, heads, slots.shape[-1], width))
+    slots = jnp.broadcast_to(slots.astype(jnp.int32), (*batch, *slots.shape[-2:]))
+    return jax.ffi.ffi_call("jattn_store", stored, input_output_aliases={0: 0})(stored, new, slots)
+
+
+def _result_types(stored: Any, *others: Any, scatter: Scatter) -> list[Any]:
+    return [stored]
+
+
+def _lower(platform: str, context: Any, *arrays: Any, scatter: Scatter) -> Any:
+    exported = context.module_context.lowering_parameters.for_export  # it must run without jattn
+    able = platform == "cpu" and not exported and context.avals_in[1].size and not kernel.missing()
+    return mlir.lower_fun(_in_place if able else scatter, multiple_results=False)(context, *arrays)
+
+
+def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:
+    stored, new, slots = arrays
+    moving = tuple(map(ad.instantiate_zeros, tangents[:2]))
+    return jax.jvp(lambda *rows: [scatter(*rows, slots)], (stored, new), moving)
+
+
+def _batch(arrays: Sequence[Array], axes: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:
+    if any(any(sharding.type_spec(x)) for x in arrays):  # only XLA can split the mapped axis
+        return [jax.vmap(scatter, tuple(axes))(*arrays)], [0]
+    arrays = sharding.mapped_axis_first(arrays, axes)
+    size = jnp.broadcast_shapes(*(x.shape[:1] for x in arrays))
+    return [store(scatter, *(jnp.broadcast_to(x, size + x.shape[1:]) for x in arrays))], [0]
+
+
+_store_p = new_primitive("jattn_store", _result_types, _lower, _jvp, None, _batch)
