@@ -135,13 +135,14 @@ def test_as_a_scan_carry_and_under_vmap():
     "change",
     [
         {},
-        {"window": 65535},
+        {"window": 16383},
         {"batch": 1},
         {"num_kv_heads": 1},
         {"batch": 1, "num_kv_heads": 1},
         {"dtype": "float16"},
         {"dtype": "bfloat16"},
-        {"dtype": "bfloat16", "batch": 1, "num_kv_heads": 1},
+        # At 16384 slots, one tile in float32 would be an eighth of this cache.
+        {"dtype": "bfloat16", "batch": 1, "num_kv_heads": 1, "capacity": 65536},
     ],
     ids=str,
 )
@@ -152,7 +153,7 @@ def test_a_donated_cache_is_not_copied_and_filling_it_compiles_nothing(
     old_xla = jax.__version_info__ < (0, 11, 2) and (backend == "tiled" or kernel.missing())
     if change.get("dtype") == "bfloat16" and old_xla:
         pytest.skip("XLA on a CPU converts the whole array to float32")
-    cache = empty(65536, d_k=64, d_v=64, **change)  # far more than a tile
+    cache = empty(d_k=64, d_v=64, **{"capacity": 16384} | change)
     batch, kv_heads = cache.k.shape[:2]
     layer = layers.Linen(10, num_heads=4, num_kv_heads=kv_heads, d_k=64, backend=backend)
     step = jax.jit(lambda cache: layer(X[:batch, :1], cache, method="decode"), donate_argnums=0)
