@@ -42,8 +42,8 @@ $(VENV)/.has-%: pyproject.toml setup.py $(wildcard jattn/_backends/native/src/*)
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	@touch $@
 
-# Enough to compile for a GPU: no driver, cuDNN or cuBLAS.
+# Enough to compile for a GPU: no driver, cuDNN or cuBLAS. If the installed JAX has no CUDA plugin
+# yet, pip goes back to the newest that has.
 $(VENV)/.compiles-for-gpus: $(VENV)/.has-test
-	$(BIN)/python -m pip install --quiet nvidia-cuda-nvcc \
-		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
+	$(BIN)/python -m pip install --quiet nvidia-cuda-nvcc "jax[cuda13-local]" $(PINS)
 	@touch $@

@@ -3,12 +3,11 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
@@ -18,6 +17,9 @@ from jattn._core.checks import as_array, as_counts
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options, as_qkv, grid_of, queries_of
 from jattn.masks._kinds import depends_on_position
+
+if TYPE_CHECKING:
+    from flax import nnx
 
 __all__ = ["dot_product_attention", "flax_attention_fn"]
 
@@ -96,6 +98,11 @@ def dot_product_attention(
     return output, residual.reshape(query.shape[:-1]).astype(q.dtype)
 
 
+def _promote_dtype(arrays: tuple[Array, ...], *, dtype: DTypeLike | None) -> list[Array]:
+    """Linen's promotion, called as NNX calls its own."""
+    return nn.dtypes.promote_dtype(*arrays, dtype=dtype)
+
+
 def flax_attention_fn(
     query: Array,
     key: Array,
@@ -108,11 +115,11 @@ def flax_attention_fn(
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
-    module: nn.Module | nnx.Module | None = None,
+    module: "nn.Module | nnx.Module | None" = None,
     *,
     is_causal: bool = False,
     backend: str = "auto",
-    promote_dtype: Callable[..., Any] = nnx.nn.dtypes.promote_dtype,
+    promote_dtype: Callable[..., Any] = _promote_dtype,
     # Linen drops any option that is not named here, so even those to be refused are.
     force_fp32_for_softmax: bool = False,
     einsum_dot_general: Callable[..., Array] | None = None,
@@ -164,13 +171,18 @@ def flax_attention_fn(
 
     if module is not None:
         weights = dense_steps(q, k, v, options).weights
-        weights = weights if force_fp32_for_softmax else weights.astype(q.dtype)
-        if isinstance(module, nnx.Module):
-            module.sow(nnx.Intermediate, "attention_weights", weights)
-        else:
-            module.sow("intermediates", "attention_weights", weights)
+        _sow(module, weights if force_fp32_for_softmax else weights.astype(q.dtype))
     options = options.replace(one_dropout_pattern=drops and bool(broadcast_dropout))
     return attend(q, k, v, options.replace(seq_major=True)).swapaxes(-2, -3)
+
+
+def _sow(module: "nn.Module | nnx.Module", weights: Array) -> None:
+    if isinstance(module, nn.Module):
+        module.sow("intermediates", "attention_weights", weights)
+    else:
+        from flax import nnx  # only here, as it can fail to import where linen works
+
+        module.sow(nnx.Intermediate, "attention_weights", weights)
 
 
 def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:

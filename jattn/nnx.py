@@ -4,8 +4,9 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import flax
 import jax
-from flax import linen, nnx
+from flax import linen
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
@@ -18,6 +19,15 @@ from jattn._layer.settings import Parameter, Params, Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
+
+try:
+    from flax import nnx
+except ImportError as error:  # it uses private parts of JAX, so a new JAX can break it
+    raise ImportError(
+        f"jattn.nnx needs flax.nnx, which Flax {flax.__version__} cannot import on JAX "
+        f"{jax.__version__}. Upgrade Flax, or go back to an older JAX: "
+        f"pip install 'jax<{jax.__version__}'. The rest of jattn works without it."
+    ) from error
 
 __all__ = ["MultiHeadAttention"]
 

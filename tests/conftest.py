@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 from jattn._backends.native import kernel
 from jattn._dispatch import choice
 from jattn._engine.online import Tiled
+from tests.support import flax_nnx
 from tests.support.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
 from tests.support.tpu import splash  # noqa: F401
 
@@ -31,6 +32,11 @@ settings.register_profile(
     max_examples=int(os.environ.get("JATTN_EXAMPLES", "12")),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if flax_nnx.BROKEN and item.get_closest_marker("nnx"):
+        (pytest.fail if os.environ.get("JATTN_REQUIRE_NNX") else pytest.skip)(flax_nnx.BROKEN)
 
 
 def small_tiles(call, platform):

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from jattn import compat, masks
 from tests.support import oracle
+from tests.support.flax_nnx import nnx
 
 RNG = np.random.default_rng(0)
 KEY = jax.random.key(0)
@@ -48,8 +48,9 @@ def test_the_signature_is_jaxs():
     assert ours == [*theirs, ("backend", inspect.Parameter.KEYWORD_ONLY, None)]
 
 
-@pytest.mark.parametrize("peer", [nn.dot_product_attention, nnx.dot_product_attention])
-def test_no_flax_option_can_be_filtered_out(peer):
+@pytest.mark.parametrize("api", [nn, pytest.param(nnx, marks=pytest.mark.nnx)])
+def test_no_flax_option_can_be_filtered_out(api):
+    peer = api.dot_product_attention
     ours = inspect.signature(compat.flax_attention_fn).parameters
     assert set(inspect.signature(peer).parameters) <= set(ours)
     assert list(inspect.signature(peer).parameters)[:12] == list(ours)[:12]
@@ -160,6 +161,7 @@ def test_linen_default_layer_trains_with_dropout(variables):
 
 
 @pytest.mark.usefixtures("promotion")
+@pytest.mark.nnx
 def test_nnx_layer_with_grouped_heads_is_causal_and_sown_weights():
     @jax.jit
     def run():

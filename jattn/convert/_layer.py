@@ -3,18 +3,22 @@
 import dataclasses
 import operator
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, struct
+from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn.linen import MultiHeadAttention
 from jattn.masks import Mask
-from jattn.nnx import MultiHeadAttention as NnxAttention
 from jattn.scores import ScoreMod, chain
+
+if TYPE_CHECKING:
+    from flax.nnx import Rngs
+
+    from jattn.nnx import MultiHeadAttention as NnxAttention
 
 _UNMASKED_METHODS = ("project_context", "project_heads", "project_output", "init_cache")
 
@@ -54,11 +58,15 @@ class Converted:
                     options[name] = own if given is None else join(own, given)
         return self.module.apply(self.variables, *inputs, **options)
 
-    def to_nnx(self, *, rngs: nnx.Rngs | None = None) -> NnxAttention:
+    def to_nnx(self, *, rngs: "Rngs | None" = None) -> "NnxAttention":
         """The NNX layer with the same settings and parameters. `rngs` seeds its dropout.
 
         A layer holds no mask: pass this record's `mask` and `score_mod` to its calls.
         """
+        # Only here, as NNX can fail to import where linen works. Our module says why.
+        from jattn.nnx import MultiHeadAttention as NnxAttention
+        from jattn.nnx import nnx
+
         fields = {field.name for field in dataclasses.fields(self.module)} - {"parent", "name"}
         params = self.variables["params"]
         layer = NnxAttention(

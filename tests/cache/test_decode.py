@@ -21,7 +21,7 @@ def empty(capacity, batch=3, **options):
     )
 
 
-@pytest.fixture(params=[layers.Linen, layers.Nnx])
+@pytest.fixture(params=layers.BOTH)
 def layer(request):
     return request.param(10, rope=jattn.Rope("half"), use_bias=True, **SIZES)
 

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 from jattn import attention, convert
 from tests.support.checkpoints import (
@@ -19,6 +18,7 @@ from tests.support.checkpoints import (
     random_weights,
     write,
 )
+from tests.support.flax_nnx import nnx
 
 
 @pytest.fixture
@@ -29,6 +29,7 @@ def gated(tmp_path):
     return convert.from_pretrained(write(tmp_path, config, tensors), 1)
 
 
+@pytest.mark.nnx
 def test_to_nnx_has_the_same_settings_and_parameters(gated):
     layer = gated.to_nnx()
     params = nnx.to_pure_dict(nnx.state(layer, nnx.Param))
@@ -39,6 +40,7 @@ def test_to_nnx_has_the_same_settings_and_parameters(gated):
     assert np.abs(layer(X, mask=gated.mask) - expected).max() > 0.1
 
 
+@pytest.mark.nnx
 def test_to_nnx_with_a_narrower_context():
     shapes = {"q_proj_weight": (24, 24), "k_proj_weight": (24, 9), "v_proj_weight": (24, 9)}
     converted = convert.from_torch(random_weights(**shapes, out_proj__weight=(24, 24)), HEADS)

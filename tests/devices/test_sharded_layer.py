@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jattn
 from jattn import masks
 from tests.support import layers, oracle
+from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 X, LENGTHS = normal(0, 4, 7, 12), np.array([7, 2, 0, 5])
@@ -125,6 +125,7 @@ def test_eager_calls_and_out_sharding():
         oracle.assert_close(module.apply(split, x, method="trace").output, wanted)
 
 
+@pytest.mark.nnx
 def test_nnx_shards_its_logical_axes_by_the_rules(kind):
     def build():
         return jattn.nnx.MultiHeadAttention(in_features=12, rngs=nnx.Rngs(0), **SETTINGS)

@@ -127,13 +127,14 @@ def test_a_closed_over_tracer_is_named(backend):
             transformed(argument)
 
 
-def test_importing_has_no_side_effects():
-    program = """
-import sys, jax, flax.linen, flax.nnx, chex
+@pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=pytest.mark.nnx)])
+def test_importing_has_no_side_effects(api):
+    program = f"""
+import sys, jax, flax.linen, flax.{api}, chex
 before = dict(jax.config.values)
-import jattn, jattn.nnx, jattn.compat, jattn.convert
+import jattn, jattn.{api}, jattn.compat, jattn.convert
 assert jax.config.values == before
-assert not {"matplotlib", "torch"} & sys.modules.keys()
+assert not {{"matplotlib", "torch"}} & sys.modules.keys()
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -4,18 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jattn
 from jattn import masks, scores
 from tests.support import layers, oracle
+from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 X = normal(0, 2, 7, 12)
 ALL = {"num_heads": 3, "use_bias": True, "gate": True, "sinks": True, "rope": jattn.Rope("half")}
 
 
-@pytest.fixture(params=[layers.Linen, layers.Nnx])
+@pytest.fixture(params=layers.BOTH)
 def build(request):
     return request.param
 
@@ -106,17 +106,25 @@ def test_a_mistyped_keyword(build, method, args, typed, meant):
         build(12, num_heads=3)(*args, method=method, **{typed: None})
 
 
-def test_a_mistyped_setting():
-    for make in (
-        lambda **typed: jattn.MultiHeadAttention(3, **typed),
-        lambda **typed: jattn.nnx.MultiHeadAttention(3, 12, rngs=nnx.Rngs(0), **typed),
-    ):
-        with pytest.raises(TypeError, match=r"MultiHeadAttention .*'kv_heads'.*'num_kv_heads'"):
-            make(kv_heads=1)
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda **typed: jattn.MultiHeadAttention(3, **typed), id="linen"),
+        pytest.param(
+            lambda **typed: jattn.nnx.MultiHeadAttention(3, 12, rngs=nnx.Rngs(0), **typed),
+            marks=pytest.mark.nnx,
+            id="nnx",
+        ),
+    ],
+)
+def test_a_mistyped_setting(make):
+    with pytest.raises(TypeError, match=r"MultiHeadAttention .*'kv_heads'.*'num_kv_heads'"):
+        make(kv_heads=1)
     with pytest.raises(TypeError, match=r"trace .*'masks'.*'mask'"):
         jattn.trace(X, *[np.eye(12)] * 4, 3, masks=None)
 
 
+@pytest.mark.nnx
 def test_nnx_layers_with_equal_settings_share_a_trace():
     traces = []
     call = nnx.jit(lambda module: traces.append(module) or module(X))
@@ -127,6 +135,7 @@ def test_nnx_layers_with_equal_settings_share_a_trace():
     assert len(traces) == 1
 
 
+@pytest.mark.nnx
 def test_nnx_dropout_takes_a_stream_and_need_not_keep_one():
     settings = {"dropout_rate": 0.5, "deterministic": False, "keep_rngs": False}
     module = jattn.nnx.MultiHeadAttention(3, 12, rngs=nnx.Rngs(0), **settings)
@@ -138,6 +147,7 @@ def test_nnx_dropout_takes_a_stream_and_need_not_keep_one():
         module(X)
 
 
+@pytest.mark.nnx
 def test_nnx_parameters_may_be_frozen_as_other_variables():
     class Frozen(nnx.Variable):
         pass
@@ -150,6 +160,7 @@ def test_nnx_parameters_may_be_frozen_as_other_variables():
     assert set(nnx.grad(lambda module: module(X).var())(module)["key"]) == {"bias"}
 
 
+@pytest.mark.nnx
 def test_nnx_settings_changed_later_reach_the_projections():
     module = jattn.nnx.MultiHeadAttention(3, 12, backend="reference", rngs=nnx.Rngs(0))
     module.precision, module.dtype = "high", jnp.bfloat16

@@ -3,11 +3,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jattn
 from jattn import masks, scores
 from tests.support import layers, oracle
+from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 X, CONTEXT, KEY = normal(0, 2, 7, 12), normal(1, 2, 9, 10), jax.random.key(0)
@@ -15,7 +15,7 @@ CAUSAL = np.tri(7, dtype=bool)
 ROPE = jattn.Rope("half")
 
 
-@pytest.fixture(params=[layers.Linen, layers.Nnx])
+@pytest.fixture(params=layers.BOTH)
 def build(request):
     return request.param
 
@@ -43,6 +43,7 @@ def test_flax_parameters_give_flax_outputs_and_gradients(normalize):
     jax.tree.map(np.testing.assert_array_equal, new, flax_new)
 
 
+@pytest.mark.nnx
 def test_flax_nnx_state_loads_too():
     theirs = nnx.MultiHeadAttention(3, 12, decode=False, rngs=nnx.Rngs(0))
     ours = jattn.nnx.MultiHeadAttention(3, 12, use_bias=True, rngs=nnx.Rngs(1))
@@ -127,6 +128,11 @@ def test_partitioned_initializers():
         KEY, X
     )
     assert nn.get_partition_spec(variables)["params"]["key"]["kernel"] == jax.P(*names)
+
+
+@pytest.mark.nnx
+def test_nnx_partitioned_initializers():
+    init, names = jax.nn.initializers.normal(), (None, "model", None)
     boxed = nnx.with_partitioning(init, names, eager_sharding=False)
     module = jattn.nnx.MultiHeadAttention(3, 12, kernel_init=boxed, rngs=nnx.Rngs(0))
     assert (module.key.kernel.shape, module.key.kernel.out_sharding) == ((12, 3, 4), names)
@@ -146,6 +152,7 @@ def test_dropout_acts_only_when_asked_and_keeps_the_mask(build):
         layer(X)
 
 
+@pytest.mark.nnx
 def test_nnx_dropout_follows_the_mode():
     module = jattn.nnx.MultiHeadAttention(3, 12, dropout_rate=0.5, rngs=nnx.Rngs(0))
     call = nnx.jit(lambda module: module(X))
@@ -175,12 +182,18 @@ def test_precision_and_backend_reach_the_computation(build):
         build(12, num_heads=3, backend="flash")
 
 
-def test_logical_axes():
+@pytest.mark.nnx
+def test_nnx_logical_axes_equal_linens():
     variables = jattn.MultiHeadAttention(3, logical_axes=True).init(KEY, X)
     module = jattn.nnx.MultiHeadAttention(3, 12, logical_axes=True, rngs=nnx.Rngs(0))
     specs = nn.get_partition_spec(variables)["params"]
-    assert specs["key"]["kernel"] == jax.P("embed", "kv_heads", "kv")
     assert nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(module))) == specs
+
+
+def test_logical_axes():
+    variables = jattn.MultiHeadAttention(3, logical_axes=True).init(KEY, X)
+    specs = nn.get_partition_spec(variables)["params"]
+    assert specs["key"]["kernel"] == jax.P("embed", "kv_heads", "kv")
     y = jattn.MultiHeadAttention(3, logical_axes=True).apply(variables, X)
     oracle.assert_close(y, layers.expected(nn.unbox(variables)["params"], X))
 

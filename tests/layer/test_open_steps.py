@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jattn
 from jattn import masks
 from jattn.rope import LongRopeScaling
 from tests.support import layers, oracle
+from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 X, CONTEXT, KEY = normal(0, 2, 7, 12), normal(1, 2, 9, 10), jax.random.key(0)
@@ -19,7 +19,7 @@ SIZES = {"num_heads": 6, "num_kv_heads": 3, "d_k": 4, "d_v": 5, "out_features": 
 VARIANTS = {"gate": True, "qk_norm": "full", "use_bias": True, "rope": jattn.Rope("half")}
 
 
-@pytest.fixture(params=[layers.Linen, layers.Nnx])
+@pytest.fixture(params=layers.BOTH)
 def build(request):
     return request.param
 
@@ -88,6 +88,7 @@ def test_the_projections_are_captured_and_intercepted_as_flaxs_are():
     assert "Projection" in ours.tabulate(KEY, X, console_kwargs={"width": 200})
 
 
+@pytest.mark.nnx
 def test_an_nnx_projection_can_be_wrapped_or_replaced():
     class Doubled(nnx.Module):
         def __init__(self, inner):

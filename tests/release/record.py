@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from flax import nnx, serialization
+from flax import serialization
 
 import jattn
 
@@ -80,18 +80,15 @@ def decode(params, x, cache, lengths=None):
 
 
 def from_keys():
-    """Everything that a key decides, by name."""
+    """Everything that a key decides outside NNX, by name."""
     params, key = initial_parameters(), jax.random.key(2)
-    module = jattn.nnx.MultiHeadAttention(in_features=10, rngs=nnx.Rngs(3), **SETTINGS)
     zeros, one_hot = np.zeros((2, 4, 7, 1), "f4"), np.tile(np.eye(7, dtype="f4"), (2, 4, 1, 1))
     flax_layout = (x.swapaxes(1, 2) for x in (zeros, zeros, one_hot))
     return {
         "linen parameters": params,
-        "nnx parameters": nnx.to_pure_dict(nnx.state(module, nnx.Param)),
         "linen dropout": linen_layer().apply(
             {"params": params}, X, deterministic=False, rngs={"dropout": key}
         ),
-        "nnx dropout": module(X, deterministic=False),
         "attention dropout": jattn.attention(zeros, zeros, one_hot, dropout_rate=0.3, rng=key),
         "drop-in dropout": jattn.compat.flax_attention_fn(
             *flax_layout, dropout_rng=key, dropout_rate=0.3
@@ -99,10 +96,20 @@ def from_keys():
     }
 
 
+def from_nnx_keys():
+    from flax import nnx  # only here, as it can fail to import where linen works
+
+    module = jattn.nnx.MultiHeadAttention(in_features=10, rngs=nnx.Rngs(3), **SETTINGS)
+    return {
+        "nnx parameters": nnx.to_pure_dict(nnx.state(module, nnx.Param)),
+        "nnx dropout": module(X, deterministic=False),
+    }
+
+
 def write(folder):
     lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in public_names().items())
     (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    values, params = from_keys(), initial_parameters()
+    values, params = from_keys() | from_nnx_keys(), initial_parameters()
     for name, window in {"plain": None, "rolling": 3}.items():
         _, cache = decode(params, X[:, :6], empty_cache(window), np.array([6, 2, 4]))
         (folder / f"{name}-cache.msgpack").write_bytes(serialization.to_bytes(cache))

@@ -3,15 +3,16 @@
 import flax.linen as nn
 import jax
 import pytest
-from flax import nnx
 
 import jattn
 from tests.support import layers, oracle
+from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 X, KEY = normal(0, 2, 6, 8), jax.random.key(0)
 
 
+@pytest.mark.nnx
 def test_an_nnx_subclass_keeps_its_own_gate():
     layer = jattn.nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))
     ungated = layer(X)
@@ -32,6 +33,7 @@ def test_a_linen_subclass_keeps_its_own_gate_but_a_gated_tree_is_not_ignored():
         jattn.MultiHeadAttention(2).apply(jattn.MultiHeadAttention(2, gate=True).init(KEY, X), X)
 
 
+@pytest.mark.nnx
 def test_an_nnx_layer_whose_projections_are_plain_groups_as_in_old_pickles():
     layer = jattn.nnx.MultiHeadAttention(2, 8, use_bias=True, rngs=nnx.Rngs(0))
     wanted = layer(X)

@@ -28,7 +28,10 @@ def assert_takes_old_calls(function, old):
     assert all(default != "required" for _, _, default in added)
 
 
-@pytest.mark.parametrize("path", NAMES)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(path, marks=[pytest.mark.nnx] if ".nnx." in path else []) for path in NAMES],
+)
 def test_a_public_name_keeps_its_places_and_its_signature(path):
     module, name = path.rsplit(".", 1)
     assert name in importlib.import_module(module).__all__
@@ -44,8 +47,11 @@ def test_a_public_name_keeps_its_places_and_its_signature(path):
         assert set(old["fields"]) <= {field.name for field in dataclasses.fields(value)}
 
 
-def test_a_key_gives_the_same_parameters_and_dropout():
-    for name, value in record.from_keys().items():
+@pytest.mark.parametrize(
+    "draw", [record.from_keys, pytest.param(record.from_nnx_keys, marks=pytest.mark.nnx)]
+)
+def test_a_key_gives_the_same_parameters_and_dropout(draw):
+    for name, value in draw().items():
         jax.tree.map(oracle.assert_close, value, VALUES[name])
 
 

@@ -5,12 +5,16 @@ import re
 
 import jax
 import pytest
-from flax import nnx
 
 import jattn
 from tests.support import pages
+from tests.support.flax_nnx import nnx
 
-WITH_EXAMPLES = [page for page in pages.PAGES if pages.blocks(page)]
+WITH_EXAMPLES = [
+    pytest.param(page, marks=[pytest.mark.nnx] if "nnx" in code else [])
+    for page in pages.PAGES
+    if (code := "".join(pages.blocks(page)))
+]
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
@@ -20,6 +24,7 @@ def test_examples_in_the_manual(page, tmp_path, monkeypatch):
     pages.run(page, with_peers=False)
 
 
+@pytest.mark.nnx
 def test_examples_in_docstrings():
     names = {"jax": jax, "jnp": jax.numpy, "jattn": jattn, "nnx": nnx}
     modules = [each.name for each in pkgutil.walk_packages(jattn.__path__, "jattn.")]
@@ -45,6 +50,7 @@ def test_links_lead_somewhere(page):
     "name",
     ["", "masks", "scores", "rope", "positions", "nnx", "compat", "convert", "plot", "parallel"],
 )
+@pytest.mark.nnx
 def test_every_public_name_is_in_the_api_page(name):
     page = (pages.ROOT / "docs" / "api.md").read_text()
     module = getattr(jattn, name) if name else jattn

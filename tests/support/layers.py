@@ -2,10 +2,11 @@
 
 import jax
 import numpy as np
-from flax import nnx
+import pytest
 
 import jattn
 from tests.support import oracle
+from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 
@@ -52,6 +53,9 @@ class Nnx(Linen):
         y, sown = call(self.module)
         self.sown = nnx.to_pure_dict(sown).get("attention_weights")
         return y
+
+
+BOTH = [Linen, pytest.param(Nnx, marks=pytest.mark.nnx)]
 
 
 def expected(params, x, context=None, *, positions=None, **options):

@@ -1,0 +1,8 @@
+"""`flax.nnx`, or None where a new JAX has broken it. Mark the tests that use it with `nnx`."""
+
+try:
+    from flax import nnx
+except ImportError as error:
+    nnx, BROKEN = None, f"flax.nnx does not import: {error}"
+else:
+    BROKEN = None
