@@ -1,5 +1,6 @@
 """The layer for Flax's linen API. It owns the parameters; `jattn._layer` does the computing."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -185,12 +186,16 @@ class MultiHeadAttention(Settings, nn.Module):
         wanted, projections = settings.parameters(self, features, context_features), {}
         is_new = not (params := _stored(self))
         for name, item in wanted.items():
+            if isinstance(item, Parameter):
+                if is_new:
+                    _declare({name: item}, self, self)
+                continue
+            declare = partial(_declare, item, self) if is_new else None
             if name in settings.LINEAR_MAPS:
-                projections[name] = Projection(name == "out", self.precision, name=name)
-            if is_new and isinstance(item, Parameter):
-                _declare(self, name, item, self)
-            elif is_new:
-                (projections.get(name) or _Group(name=name)).declare(item, self)
+                projections[name] = Projection(declare, name == "out", self.precision, name=name)
+            if is_new:
+                # Reading what `setup` defines runs it.
+                _ = (projections.get(name) or _Group(declare, name=name)).is_set_up
         params = _stored(self) if is_new else params
         settings.check_parameters(params, wanted)
         return Layer(self, wanted, params, projections)
@@ -207,10 +212,12 @@ MultiHeadAttention.__init__ = checks_keywords(MultiHeadAttention.__init__)  # ty
 class _Group(nn.Module):
     """One level of the parameter tree, such as "query_norm"."""
 
-    @nn.compact
-    def declare(self, wanted: Params, options: Settings) -> None:
-        for name, item in wanted.items():
-            _declare(self, name, item, options)
+    declare: Callable[[nn.Module], None] | None
+
+    def setup(self) -> None:  # any other method would stand in `tabulate` in place of the call
+        if self.declare:
+            self.declare(self)
+        self.is_set_up = True
 
 
 class Projection(_Group):
@@ -226,9 +233,12 @@ class Projection(_Group):
         return project(x, kernel, bias, out_sharding=out_sharding, **how)
 
 
-def _declare(module: nn.Module, name: str, item: Parameter, options: Settings) -> None:
-    init = nn.with_logical_partitioning(item.init, item.axes) if options.logical_axes else item.init
-    module.param(name, init, item.shape, options.param_dtype)
+def _declare(wanted: Params, options: Settings, module: nn.Module) -> None:
+    for name, item in wanted.items():
+        named = nn.with_logical_partitioning(item.init, item.axes)
+        module.param(
+            name, named if options.logical_axes else item.init, item.shape, options.param_dtype
+        )
 
 
 def _stored(module: MultiHeadAttention) -> Params:

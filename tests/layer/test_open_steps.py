@@ -85,7 +85,18 @@ def test_the_projections_are_captured_and_intercepted_as_flaxs_are():
             wanted = theirs.apply(variables, X, capture_intermediates=True)
     assert set(got[1]["intermediates"]) == {"__call__", "query", "key", "value", "out"}
     jax.tree.map(oracle.assert_close, got, wanted)
-    assert "Projection" in ours.tabulate(KEY, X, console_kwargs={"width": 200})
+
+
+def test_tabulate_shows_each_projections_call_as_for_flaxs():
+    def rows(module):
+        table = module.tabulate(KEY, X, console_kwargs={"width": 200, "force_terminal": False})
+        cells = [[cell.strip() for cell in line.split("│")] for line in table.splitlines()]
+        return {row[1]: row[3:5] for row in cells if len(row) > 1 and row[1]}  # input and output
+
+    with jax.numpy_rank_promotion("allow"):
+        wanted = rows(nn.MultiHeadDotProductAttention(3))
+    assert set(wanted) == {"query", "key", "value", "out"}
+    assert rows(jattn.MultiHeadAttention(3, qk_norm=True, sinks=True)) == wanted
 
 
 @pytest.mark.nnx
