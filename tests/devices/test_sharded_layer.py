@@ -173,6 +173,17 @@ def test_a_sharded_bfloat16_cache_is_written_where_it_lies(kind, mapped):
     assert "all-gather" not in step.lower(*split).compile().as_text()
 
 
+def test_a_bfloat16_cache_is_not_gathered_on_a_mesh_of_both_kinds():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType.Explicit, AxisType.Auto))
+    q = jnp.asarray(normal(0, 4, 2, 5, 6), jnp.bfloat16)
+    cache = jattn.KVCache.create(batch=4, capacity=7, num_kv_heads=2, d_k=6, dtype=q.dtype)
+    rows, by_example = (NamedSharding(mesh, spec) for spec in (P("data", "model"), P("data")))
+    split = jax.device_put((cache, q), (jattn.KVCache(rows, rows, *[by_example] * 2, None), rows))
+    step = jax.jit(lambda cache, q: jattn.decode(q, q, q, cache)[1].k)
+    np.testing.assert_array_equal(np.asarray(step(*split))[:, :, :5], q)
+    assert "all-gather" not in step.lower(*split).compile().as_text()
+
+
 def test_a_sharded_stack(kind):
     q, mesh = normal(0, 4, 2, 6, 3), mesh_of(kind)
     stack = jattn.KVCache.create(batch=(3, 4), capacity=6, num_kv_heads=2, d_k=3)

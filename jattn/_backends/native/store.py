@@ -23,10 +23,12 @@ Scatter = Callable[..., Array]
 def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
     """`scatter` on [..., heads, capacity, d], [..., heads, seq, d] and [..., 1, seq]."""
     arrays = stored, new, slots
+    mesh = sharding.mesh_of(map(jax.typeof, arrays))
     if (
         jax.__version_info__ >= (0, 11, 2)
         or stored.dtype != jnp.bfloat16
-        or sharding.may_be_split_by_compiler(sharding.mesh_of(map(jax.typeof, arrays)))
+        or sharding.may_be_split_by_compiler(mesh)
+        or any(mesh.shape[name] > 1 for name in mesh.auto_axes)  # left beside manual ones
     ):
         return scatter(*arrays)
     return _store_p.bind(*varying_alike(arrays), scatter=scatter)[0]
