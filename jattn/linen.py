@@ -193,9 +193,10 @@ class MultiHeadAttention(Settings, nn.Module):
             declare = partial(_declare, item, self) if is_new else None
             if name in settings.LINEAR_MAPS:
                 projections[name] = Projection(declare, name == "out", self.precision, name=name)
-            if is_new:
-                # Reading what `setup` defines runs it.
-                _ = (projections.get(name) or _Group(declare, name=name)).is_set_up
+                if is_new:
+                    _ = projections[name].is_set_up  # reading what `setup` defines runs it
+            elif is_new:
+                _Group(declare, name=name).parameters()
         params = _stored(self) if is_new else params
         settings.check_parameters(params, wanted)
         return Layer(self, wanted, params, projections)
@@ -218,6 +219,10 @@ class _Group(nn.Module):
         if self.declare:
             self.declare(self)
         self.is_set_up = True
+
+    def parameters(self) -> Any:
+        """Calling this gives a group that computes nothing its row in `tabulate`."""
+        return self.variables["params"]
 
 
 class Projection(_Group):

@@ -96,7 +96,9 @@ def test_tabulate_shows_each_projections_call_as_for_flaxs():
     with jax.numpy_rank_promotion("allow"):
         wanted = rows(nn.MultiHeadDotProductAttention(3))
     assert set(wanted) == {"query", "key", "value", "out"}
-    assert rows(jattn.MultiHeadAttention(3, qk_norm=True, sinks=True)) == wanted
+    got = rows(jattn.MultiHeadAttention(3, qk_norm=True, sinks=True))
+    assert got.pop("query_norm") == got.pop("key_norm") == ["", "scale: float32[4]"]
+    assert got == wanted
 
 
 @pytest.mark.nnx
