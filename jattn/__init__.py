@@ -70,4 +70,5 @@ def __getattr__(name: str) -> ModuleType:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, *_ON_FIRST_USE])
+    # `help` loads all that is listed, and nnx and plot can fail to import.
+    return sorted({*__all__, "compat", "convert", *(globals().keys() & _ON_FIRST_USE)})

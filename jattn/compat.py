@@ -19,7 +19,9 @@ from jattn._dispatch.options import Options, as_qkv, grid_of, queries_of
 from jattn.masks._kinds import depends_on_position
 
 if TYPE_CHECKING:
-    from flax import nnx
+    from flax.nnx import Module as NnxModule
+else:
+    NnxModule = Any
 
 __all__ = ["dot_product_attention", "flax_attention_fn"]
 
@@ -115,7 +117,7 @@ def flax_attention_fn(
     deterministic: bool = False,
     dtype: DTypeLike | None = None,
     precision: PrecisionLike = None,
-    module: "nn.Module | nnx.Module | None" = None,
+    module: nn.Module | NnxModule | None = None,
     *,
     is_causal: bool = False,
     backend: str = "auto",
@@ -176,7 +178,7 @@ def flax_attention_fn(
     return attend(q, k, v, options.replace(seq_major=True)).swapaxes(-2, -3)
 
 
-def _sow(module: "nn.Module | nnx.Module", weights: Array) -> None:
+def _sow(module: nn.Module | NnxModule, weights: Array) -> None:
     if isinstance(module, nn.Module):
         module.sow("intermediates", "attention_weights", weights)
     else:

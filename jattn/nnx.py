@@ -22,11 +22,11 @@ from jattn.cache import KVCache
 
 try:
     from flax import nnx
-except ImportError as error:  # it uses private parts of JAX, so a new JAX can break it
+except Exception as error:  # it uses private parts of JAX, so a new JAX can break it
     raise ImportError(
         f"jattn.nnx needs flax.nnx, which Flax {flax.__version__} cannot import on JAX "
-        f"{jax.__version__}. Upgrade Flax, or go back to an older JAX: "
-        f"pip install 'jax<{jax.__version__}'. The rest of jattn works without it."
+        f"{jax.__version__}. Upgrade Flax, or install a JAX that came out before that Flax. "
+        "The rest of jattn works without it."
     ) from error
 
 __all__ = ["MultiHeadAttention"]

@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import sys
 import tomllib
 from pathlib import Path
 
@@ -74,7 +75,8 @@ def test_only_what_is_public_shows():
     listed = {path.stem for path in (ROOT / "jattn").iterdir() if path.name[0] not in "_."}
     modules = {"cache", "compat", "convert", "functional", "linen", "masks", "nnx", "parallel"}
     assert listed == modules | {"plot", "positions", "py", "rope", "scores"}
-    assert set(dir(jattn)) == {*jattn.__all__, "compat", "convert", "nnx", "plot"}
+    loaded = {name for name in ("nnx", "plot") if f"jattn.{name}" in sys.modules}
+    assert set(dir(jattn)) == {*jattn.__all__, "compat", "convert", *loaded}
 
 
 def test_every_package_is_installed():

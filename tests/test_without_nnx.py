@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 PROGRAM = """
-import sys
+import pydoc, sys, typing
 sys.modules["flax.nnx"] = None  # makes its import fail
 
 import flax, flax.linen as nn, jax, numpy as np, pytest
@@ -24,7 +24,11 @@ for got, wanted in zip(*results, strict=True):
 converted = jattn.convert.Converted(jattn.MultiHeadAttention(3, use_bias=True), variables)
 np.testing.assert_allclose(converted(x), theirs.apply(variables, x), atol=1e-5)
 
-message = f"Flax {flax.__version__} cannot import on JAX {jax.__version__}.*pip install 'jax<"
+assert "merge_attention" in pydoc.render_doc(jattn)
+for function in (jattn.compat.flax_attention_fn, converted.to_nnx):
+    assert "return" in typing.get_type_hints(function)
+
+message = f"Flax {flax.__version__} cannot import on JAX {jax.__version__}. Upgrade Flax"
 for needs_nnx in (lambda: jattn.nnx, converted.to_nnx):
     with pytest.raises(ImportError, match=message):
         needs_nnx()

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from flax.nnx import Rngs
 
     from jattn.nnx import MultiHeadAttention as NnxAttention
+else:
+    Rngs = NnxAttention = Any
 
 _UNMASKED_METHODS = ("project_context", "project_heads", "project_output", "init_cache")
 
@@ -58,18 +60,18 @@ class Converted:
                     options[name] = own if given is None else join(own, given)
         return self.module.apply(self.variables, *inputs, **options)
 
-    def to_nnx(self, *, rngs: "Rngs | None" = None) -> "NnxAttention":
+    def to_nnx(self, *, rngs: Rngs | None = None) -> NnxAttention:
         """The NNX layer with the same settings and parameters. `rngs` seeds its dropout.
 
         A layer holds no mask: pass this record's `mask` and `score_mod` to its calls.
         """
         # Only here, as NNX can fail to import where linen works. Our module says why.
-        from jattn.nnx import MultiHeadAttention as NnxAttention
+        from jattn.nnx import MultiHeadAttention as Layer
         from jattn.nnx import nnx
 
         fields = {field.name for field in dataclasses.fields(self.module)} - {"parent", "name"}
         params = self.variables["params"]
-        layer = NnxAttention(
+        layer = Layer(
             in_features=len(params["query"]["kernel"]),
             in_kv_features=len(params["key"]["kernel"]),
             rngs=nnx.Rngs(0) if rngs is None else rngs,

@@ -140,6 +140,11 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has starte
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_help_works_without_matplotlib():
+    program = "import sys; sys.modules['matplotlib'] = None; import jattn; help(jattn)"
+    assert b"merge_attention" in subprocess.check_output([sys.executable, "-c", program])
+
+
 def test_a_mistyped_keyword_names_the_nearest():
     with pytest.raises(TypeError, match=r"explain takes no keyword 'masks'.*'mask'"):
         jattn.explain(X, X, X, masks=masks.causal())

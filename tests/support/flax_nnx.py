@@ -2,7 +2,7 @@
 
 try:
     from flax import nnx
-except ImportError as error:
+except Exception as error:
     nnx, BROKEN = None, f"flax.nnx does not import: {error}"
 else:
     BROKEN = None
