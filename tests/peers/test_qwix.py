@@ -31,13 +31,15 @@ def test_linen_lora_has_flaxs_parameters_and_gradients():
     ours, theirs = (qwix.apply_lora_to_model(each, lora()) for each in pair)
     variables = ours.init(KEY, X)
     jax.tree.map(np.testing.assert_array_equal, variables, theirs.init(KEY, X))
-    variables = layers.random_like(variables)
-    got, wanted = (
-        jax.jit(jax.grad(lambda v, m=module: jnp.sin(m.apply(v, X)).sum()))(variables)
-        for module in (ours, theirs)
-    )
-    jax.tree.map(oracle.assert_close, got, wanted)
-    assert all(got["params"][name][f"kernel_lora_{x}"].any() for name in NAMES for x in "ab")
+    # The key bias's gradient is large terms that cancel to 0: in float32, only rounding is left.
+    with jax.enable_x64():
+        variables, x = jax.tree.map(jnp.float64, (layers.random_like(variables), X))
+        got, wanted = (
+            jax.jit(jax.grad(lambda v, m=module: jnp.sin(m.apply(v, x)).sum()))(variables)
+            for module in (ours, theirs)
+        )
+        jax.tree.map(oracle.assert_close, got, wanted)
+        assert all(got["params"][name][f"kernel_lora_{x}"].any() for name in NAMES for x in "ab")
 
 
 @pytest.mark.parametrize("base", [None, "int8"])
