@@ -107,7 +107,14 @@ def test_each_example_gets_its_own_gradient_of_what_all_share():
 
 @pytest.mark.parametrize(
     ("heads", "q_len", "d", "seq_major"),
-    [(2, 1, 32, False), (6, 1, 48, True), (8, 1, 13, False), (14, 1, 16, False), (4, 70, 19, True)],
+    [
+        (2, 1, 32, False),
+        (6, 1, 48, True),
+        (6, 1, 37, False),
+        (8, 1, 13, False),
+        (14, 1, 16, False),
+        (4, 70, 19, True),
+    ],
 )
 def test_int8_keys_and_values_with_their_scales(isa, heads, q_len, d, seq_major):
     rng, q = np.random.default_rng(d), normal(0, 3, heads, q_len, d)

@@ -201,12 +201,24 @@ def test_one_head_shared_between_threads_repeats_bit_for_bit(isa, t, features):
         assert [a.tobytes() for a in run(x, d_out)] == [a.tobytes() for a in first]
 
 
+@pytest.mark.parametrize("whole_vectors", [True, False])
 @pytest.mark.parametrize("group", [1, 2, 3, 7, 8])
-def test_decoding_reads_each_type_and_width_where_it_lies(isa, group):
+def test_decoding_reads_each_type_and_width_where_it_lies(isa, group, whole_vectors):
     rng = np.random.default_rng(group)
     dtypes = ("float32", *rng.permutation(["float32", "bfloat16", "float16"])[:2])
     d, dv = 16 * (1 + group % 3), [80, 32, 112, 64][group % 4]
+    if not whole_vectors:
+        d, dv = d + 2 * group - 1, dv - 2 * group + 1
     check(*problem(rng, (2, group), 1, 203, d, dv, ["shuffled"] * (group % 2), dtypes))
+
+
+def test_infinities_in_columns_that_decoding_reads_twice(isa):
+    """A row's last vector overlaps the one before: at width 17, in column 15 on every machine."""
+    x, _ = problem(np.random.default_rng(0), (1, 2), 1, 9, 17, 17)
+    x.q[..., 15], x.k[..., 3, 15], x.v[..., 5, 15] = 1, -np.inf, np.inf
+    weights = np.exp(SCALE * x.q.astype(np.float64) @ x.k.mT)
+    expected = weights / weights.sum(-1, keepdims=True) @ x.v
+    np.testing.assert_allclose(jax.jit(lambda x: forward(x))(x)[0], expected, atol=1e-5)
 
 
 def test_any_operand_broadcasts(isa):

@@ -3,7 +3,7 @@
 
 constexpr int kNarrow = std::min(kLanes, 8);
 
-// Rows of K or V, each of whole vectors.
+// Rows of K or V. One shorter than a vector is followed by zeros up to a whole one.
 struct Stored {
   const char* data;
   Index stride;
@@ -18,12 +18,24 @@ struct NarrowProduct {
   Index keys, width;
 };
 
+// The last vector of a row. It moves back to end with the row, so it may overlap the one before.
+struct Tail {
+  explicit Tail(Index width) : at(std::max<Index>(width - kLanes, 0)) {
+    for (int i = 0; i < kLanes; ++i) fresh[i] = -(i >= whole_vectors(at) - at);
+  }
+  JATTN_INLINE Vec without_overlap(Vec x) const { return (Vec)((Ints)x & fresh); }
+
+  Index at;
+  Ints fresh;
+};
+
 // scores = stored queries^T
 struct Dots {
   template <Type kType, int kQueries>
   __attribute__((noinline)) static void run(Prefetcher& ahead, const NarrowProduct& product) {
     constexpr int kKeys = kLanes / kQueries;
     const NarrowProduct p = product;
+    const Tail tail(p.width);
     for (Index key = 0; key < p.keys; key += kKeys) {
       const char* rows[kKeys];
       JATTN_UNROLL
@@ -32,22 +44,34 @@ struct Dots {
       Vec sums[kLanes] = {};
       Index at = 0;
       do {
-        Vec x[kKeys];
-        JATTN_UNROLL
-        for (int i = 0; i < kKeys; ++i) x[i] = load_as_float<kType>(rows[i], at);
-        JATTN_UNROLL
-        for (int n = 0; n < kQueries; ++n) {
-          const Vec query = in_register(load(p.queries[n] + at));
-          JATTN_UNROLL
-          for (int i = 0; i < kKeys; ++i) sums[i * kQueries + n] += x[i] * query;
-        }
-      } while ((at += kLanes) < p.width);
+        add<kType, kQueries>(sums, rows, p.queries, at);
+      } while ((at += kLanes) <= tail.at);
+      if (at < p.width) add<kType, kQueries>(sums, rows, p.queries, tail.at, &tail);
       float dots[kLanes];
       store(dots, sum_each(sums));
       JATTN_UNROLL
       for (int i = 0; i < kKeys; ++i) {
         std::memcpy(p.scores[key + i], dots + i * kQueries, kQueries * sizeof(float));
       }
+    }
+  }
+
+  // An overlap is cleared in both factors, since either may be infinite.
+  template <Type kType, int kQueries, int kKeys>
+  JATTN_INLINE static void add(Vec (&sums)[kLanes], const char* (&rows)[kKeys], Matrix queries,
+                               Index at, const Tail* tail = nullptr) {
+    Vec x[kKeys];
+    JATTN_UNROLL
+    for (int i = 0; i < kKeys; ++i) {
+      x[i] = load_as_float<kType>(rows[i], at);
+      if (tail) x[i] = tail->without_overlap(x[i]);
+    }
+    JATTN_UNROLL
+    for (int n = 0; n < kQueries; ++n) {
+      Vec query = in_register(load(queries[n] + at));
+      if (tail) query = tail->without_overlap(query);
+      JATTN_UNROLL
+      for (int i = 0; i < kKeys; ++i) sums[i * kQueries + n] += x[i] * query;
     }
   }
 };
@@ -59,38 +83,42 @@ struct Mix {
     constexpr int kVectors = std::min(4, kRegisters * 3 / 4 / kQueries);
     constexpr Index kKeys = 64 / size_of(kType);  // whose rows stay in the first-level cache
     const NarrowProduct p = product;
+    const Tail tail(p.width);
     for (Index key = 0; key < p.keys; key += kKeys) {
       const Index end = std::min(key + kKeys, p.keys);
-      blocks<kType, kQueries, kVectors>(ahead, p, key, end, 0);
+      blocks<kType, kQueries, kVectors>(ahead, p, tail, key, end, 0);
     }
   }
 
   // As wide as they come, but leaving no single vector for last if that can be helped.
   template <Type kType, int kQueries, int kVectors>
-  JATTN_INLINE static void blocks(Prefetcher& ahead, const NarrowProduct& p, Index key, Index end,
-                                  Index at) {
+  JATTN_INLINE static void blocks(Prefetcher& ahead, const NarrowProduct& p, const Tail& tail,
+                                  Index key, Index end, Index at) {
     for (Index left = ceil_div(p.width - at, kLanes);
          left >= kVectors && (kVectors < 3 || left != kVectors + 1); left -= kVectors) {
-      block<kType, kQueries, kVectors>(ahead, p, key, end, at);
+      block<kType, kQueries, kVectors>(ahead, p, tail, key, end, at);
       at += kVectors * kLanes;
     }
-    if constexpr (kVectors > 1) blocks<kType, kQueries, (kVectors + 1) / 2>(ahead, p, key, end, at);
+    if constexpr (kVectors > 1) {
+      blocks<kType, kQueries, (kVectors + 1) / 2>(ahead, p, tail, key, end, at);
+    }
   }
 
   template <Type kType, int kQueries, int kVectors>
-  JATTN_INLINE static void block(Prefetcher& ahead, const NarrowProduct& p, Index key, Index end,
-                                 Index at) {
+  JATTN_INLINE static void block(Prefetcher& ahead, const NarrowProduct& p, const Tail& tail,
+                                 Index key, Index end, Index at) {
     ahead.keep_up((end - key) * kVectors * kLanes * size_of(kType));
-    Vec sums[kQueries * kVectors];
+    Index offsets[kVectors];
     JATTN_UNROLL
-    for (int n = 0; n < kQueries * kVectors; ++n) {
-      sums[n] = load(p.queries[n / kVectors] + at + n % kVectors * kLanes);
-    }
+    for (int j = 0; j < kVectors; ++j) offsets[j] = j * kLanes;
+    const bool overlaps = at + offsets[kVectors - 1] > tail.at;
+    if (overlaps) offsets[kVectors - 1] = tail.at - at;
+    Vec sums[kQueries * kVectors] = {};
     do {
       const char* row = p.stored.from(key).data + at * size_of(kType);
       Vec x[kVectors];
       JATTN_UNROLL
-      for (int j = 0; j < kVectors; ++j) x[j] = load_as_float<kType>(row, j * kLanes);
+      for (int j = 0; j < kVectors; ++j) x[j] = load_as_float<kType>(row, offsets[j]);
       JATTN_UNROLL
       for (int n = 0; n < kQueries * kVectors; ++n) {
         sums[n] += x[n % kVectors] * p.scores[key][n / kVectors];
@@ -98,7 +126,9 @@ struct Mix {
     } while (++key < end);
     JATTN_UNROLL
     for (int n = 0; n < kQueries * kVectors; ++n) {
-      store(p.queries[n / kVectors] + at + n % kVectors * kLanes, sums[n]);
+      if (overlaps && n % kVectors == kVectors - 1) sums[n] = tail.without_overlap(sums[n]);
+      float* const to = p.queries[n / kVectors] + at + offsets[n % kVectors];
+      store(to, load(to) + sums[n]);
     }
   }
 };

@@ -12,7 +12,7 @@ class KeyRows {
         name_(name),
         width_(width),
         // Rows that lie far apart would crowd a few sets of the cache.
-        in_place_(plan.narrow ? width % kLanes == 0 && (only_narrow || x_.type == Type::Float32)
+        in_place_(plan.narrow ? width >= kLanes && (only_narrow || x_.type == Type::Float32)
                               : x_.type == Type::Float32 && x_.key <= 4 * width),
         copy_(in_place_ ? 0 : kTileKeys, width),
         cleaned_(plan.call.program.has(Mask) ? kTileKeys : 0, width) {}
