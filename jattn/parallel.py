@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_keywords
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
-from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, queries_of
+from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, length_of, queries_of
 from jattn._engine import ring, sharding
 from jattn._engine.device import target
 from jattn._engine.online import Tiled
@@ -53,7 +53,8 @@ def attention(
         )
     check_keywords("parallel.attention", options, KEYWORDS)
     q, k, v = as_qkv(q, k, v)
-    return _attend(q, k, v, Options.of(queries_of(q), **options), mesh, batch, heads, seq)
+    checked = Options.of(queries_of(q), length_of(k), **options)
+    return _attend(q, k, v, checked, mesh, batch, heads, seq)
 
 
 @partial(jax.jit, static_argnums=(4, 5, 6, 7))
@@ -120,7 +121,7 @@ def _attend(
         local = backend.run
 
     def spec(x: Array) -> PartitionSpec:
-        by_query = x.shape[call.cells.rank - 2] > 1
+        by_query = x.shape[call.positions.rank - 2] > 1
         return sharding.spec(x.shape, (*batch_axes, heads, (), seq, () if by_query else keys))
 
     specs = jax.tree.map(spec, call)
@@ -132,7 +133,8 @@ def _attend(
             return place(x, spec)
         return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
-    return jax.tree.map(split_like_q, off_grid(run(jax.tree.map(place, call, specs)), q, options))
+    result = run(jax.tree.map(place, call, specs))
+    return jax.tree.map(split_like_q, off_grid(result, call, q, options))
 
 
 def _only(spec: PartitionSpec, kept: _Names) -> PartitionSpec:

@@ -14,7 +14,7 @@ from jattn._engine.kernel import Takes
 from jattn._engine.opaque import Opaque
 from jattn._engine.residuals import Passes
 from jattn.masks import _kinds as kinds
-from jattn.masks._reading import read
+from jattn.masks._normal_form import sort_terms
 
 PLATFORM: str | None = "cuda"
 MASK_BYTES = 2**29  # as a bias in half precision
@@ -33,7 +33,7 @@ _TAKES = Takes(
 )
 
 
-def record() -> Opaque:
+def make_kernel() -> Opaque:
     passes = Passes(_attend, heads_axis=lambda rank: 2 if rank == 4 else 1)
     return Opaque(
         "cudnn", PLATFORM, device_refusal, _TAKES, _limits, _wasteful, passes, splits_by_rule=True
@@ -97,14 +97,14 @@ def _why_an_array(call: Call) -> str | None:
     nodes = () if call.mask is None else call.mask.nodes()
     if any(type(each) not in (kinds.And, kinds.Window, kinds.Lengths) for each in nodes):
         return "it has only causal, window and lengths masks built in"
-    reading = read(call.mask)
-    if reading.window is None:
+    terms = sort_terms(call.mask)
+    if terms.window is None:
         return None
-    if reading.window.right:
+    if terms.window.right:
         return "its own windows end at the query"
     if not _is_square(call):
         return "its own causal mask needs as many queries as keys, and no q_offset"
-    if reading.lengths and reading.window.left < call.shape[-1] - 1:
+    if terms.lengths and terms.window.left < call.shape[-1] - 1:
         return "its own window with lengths can leave rows empty"
     return None
 
@@ -121,7 +121,9 @@ def _is_square(call: Call) -> bool:
 def _array_shape(call: Call) -> tuple[int, int, int, int]:
     """[examples or 1, heads or 1, q_len, k_len], padded as cuDNN's backward pass needs."""
     *batch, kv_heads, group, q_len, k_len = call.shape
-    own = jax.eval_shape(lambda mask, cells: mask.allows(cells), call.mask, call.cells).shape
+    own = jax.eval_shape(
+        lambda mask, positions: mask.allows(positions), call.mask, call.positions
+    ).shape
     return (
         math.prod(batch) if math.prod(own[:-4]) > 1 else 1,
         kv_heads * group if math.prod(own[-4:-2]) > 1 else 1,
@@ -135,17 +137,17 @@ def _attend(call: Call) -> Array:
     if _why_an_array(call):
         return _with_array(call)
     *batch, _, _, q_len, k_len = call.shape
-    reading, options = read(call.mask), dict[str, Any]()
-    if (window := reading.window) is not None:
+    terms, options = sort_terms(call.mask), dict[str, Any]()
+    if (window := terms.window) is not None:
         options["is_causal"] = True  # without it, a window lets later keys through
         if window.left < k_len - 1:
             options["local_window_size"] = (window.left, 0)
-    if (n := reading.key_count()) is not None:
-        call = call.without_unread(kinds.Lengths(n).allows(call.cells))
+    if (n := terms.key_count()) is not None:
+        call = call.zero_unread(kinds.Lengths(n).allows(call.positions))
     elif window is None and (k_len % 2 or k_len % _KEY_TILE == _KEY_TILE // 2):
         # Lengths hide the key that is added below. They also keep cuDNN before 9.26 on Hopper from
         # reading the rest of a half-full tile, which gives a row of very low scores NaN in dq.
-        n = jnp.full((1,) * call.cells.rank, k_len, jnp.int32)
+        n = jnp.full((1,) * call.positions.rank, k_len, jnp.int32)
     if n is not None:
         n = jnp.broadcast_to(jnp.clip(n, 1, k_len), (*batch, 1, 1, 1, 1))
         options["key_value_seq_lengths"] = n.reshape(-1)
@@ -155,18 +157,18 @@ def _attend(call: Call) -> Array:
 def _with_array(call: Call) -> Array:
     assert call.mask is not None
     examples, heads, q_len, k_len = _array_shape(call)
-    allowed = call.mask.allows(call.cells)
+    allowed = call.mask.allows(call.positions)
     reads = allowed.any(-1, keepdims=True)
-    batch = call.shape[:-4] if examples > 1 else (1,) * (call.cells.rank - 4)
+    batch = call.shape[:-4] if examples > 1 else (1,) * (call.positions.rank - 4)
     shape = (*batch, *(call.shape[-4:-2] if heads > 1 else (1, 1)), *call.shape[-2:])
     # Empty and padded rows read every key, and are cleared afterwards.
     array = jnp.broadcast_to(allowed | ~reads, shape).reshape(examples, heads, *shape[-2:])
     array = pad_axis(pad_axis(array, 3, k_len, False), 2, q_len, True)
-    window = read(call.mask).window
+    window = sort_terms(call.mask).window
     causal = window is not None and window.right == 0 and _is_square(call)
     if causal:  # which lets it skip half of the tiles, and needs a square
         q_len, array = k_len, pad_axis(array, 2, k_len, True)
-    output = _fused(call.without_unread(allowed), q_len, k_len, mask=array, is_causal=causal)
+    output = _fused(call.zero_unread(allowed), q_len, k_len, mask=array, is_causal=causal)
     return jnp.where(reads[..., None], output, 0)
 
 

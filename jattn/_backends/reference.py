@@ -35,13 +35,13 @@ def run(call: Call) -> Output:
 
 
 def steps(call: Call) -> Steps:
-    return map_axes(_one_sequence, call.cells.rank - 4)(call)
+    return map_axes(_one_sequence, call.positions.rank - 4)(call)
 
 
 def _one_sequence(call: Call) -> Steps:
     mask = call.readable()
-    allowed = None if mask is None else mask.allows(call.cells)
-    call = call.without_unread(allowed)
+    allowed = None if mask is None else mask.allows(call.positions)
+    call = call.zero_unread(allowed)
     scores = call.masked_scores(allowed)
     weights = masked_softmax(_with_sinks(scores, call))[..., : scores.shape[-1]]
     output = call.weigh_values(weights)

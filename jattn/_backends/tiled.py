@@ -5,7 +5,7 @@ import math
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
 from jattn._engine.online import Tiled
-from jattn.masks._reading import read
+from jattn.masks._normal_form import sort_terms
 
 _CPU_SIDE = 512  # a float32 tile of 512 x 512 scores stays in the second-level cache
 _ACCELERATOR_SIDE = 1024
@@ -45,7 +45,7 @@ def accelerator_tile(call: Call) -> Shape:
 
 def _side(call: Call, largest: int) -> int:
     """A narrow window wastes most of a large tile."""
-    window, side = read(call.mask).window, largest
+    window, side = sort_terms(call.mask).window, largest
     while side > largest // 4 and window is not None and 2 * side > window.left + window.right:
         side //= 2
     return side

@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jattn._core.grid import Cells, Grid
+from jattn._core.grid import Grid, Positions
 
 
 class Dropout(struct.PyTreeNode):
@@ -22,8 +22,10 @@ class Dropout(struct.PyTreeNode):
         rows = (*grid.batch, grid.kv_heads, grid.group, grid.q_len, 1)
         return cls(jax.random.bits(rng, (*rows, 2), jnp.uint32), rate)
 
-    def apply(self, weights: Array, cells: Cells) -> Array:
-        bits = _mix(_mix(self.seeds[..., 0] + cells.key.astype(jnp.uint32)) ^ self.seeds[..., 1])
+    def apply(self, weights: Array, positions: Positions) -> Array:
+        bits = _mix(
+            _mix(self.seeds[..., 0] + positions.key.astype(jnp.uint32)) ^ self.seeds[..., 1]
+        )
         keep = bits >= np.uint32(self.rate * 2**32)
         return jnp.where(keep, weights / (1 - self.rate), 0)
 

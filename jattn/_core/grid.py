@@ -22,7 +22,7 @@ from jax import Array
 from jattn._core.checks import Shape, check_fits
 
 
-class Cells(NamedTuple):
+class Positions(NamedTuple):
     """Where the scores stand. Positions are data, so a cache or a device may hold any of them."""
 
     head: Array
@@ -52,14 +52,16 @@ class Grid:
     def scores_shape(self) -> Shape:
         return (*self.batch, self.heads, self.q_len, self.k_len)
 
-    def cells(self, q_offset: Array | None, key_positions: Array | None = None) -> Cells:
+    def positions(self, q_offset: Array | None, key_positions: Array | None = None) -> Positions:
         query = self.per_query("positions", jnp.arange(self.q_len, dtype=jnp.int32))
         if q_offset is not None:
             query += self.per_example("q_offset", q_offset.astype(jnp.int32))
         if key_positions is None:
             key_positions = jnp.arange(self.k_len, dtype=jnp.int32)
         head = self.per_head("heads", jnp.arange(self.heads, dtype=jnp.int32))
-        return Cells(head, query, self.per_key("positions", key_positions))
+        if key_positions.ndim == len(self.batch) + 2:  # [*batch, kv_heads or 1, k_len]
+            return Positions(head, query, key_positions[..., None, None, :])
+        return Positions(head, query, self.per_key("positions", key_positions))
 
     def shared(self, x: Array) -> Array:
         return x.reshape((1,) * (len(self.batch) + 4) + x.shape)
@@ -96,12 +98,13 @@ class Grid:
                 f"batch or heads. Write {name}[:, None] for one per example, or {name}[None] for "
                 f"one per head, until it has rank {len(full)}."
             )
-        check_fits(name, x.shape, full)
+        per_kv_head = x.ndim > 2 and x.shape[-3] == self.kv_heads
+        check_fits(name, x.shape, (*self.batch, self.kv_heads, *full[-2:]) if per_kv_head else full)
         return self.group_heads(jnp.expand_dims(x, range(len(full) - x.ndim)), len(self.batch))
 
     def group_heads(self, x: Array, axis: int) -> Array:
         """Split one axis into [kv_heads, group]. A sharded array allows no more in one reshape."""
-        grouped = (1, 1) if x.shape[axis] == 1 else (self.kv_heads, self.group)
+        grouped = (self.kv_heads, self.group) if x.shape[axis] == self.heads else (x.shape[axis], 1)
         return x.reshape(*x.shape[:axis], *grouped, *x.shape[axis + 1 :])
 
     def _along(self, name: str, x: Array, length: int, what: str) -> Shape:

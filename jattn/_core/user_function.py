@@ -18,7 +18,7 @@ from jax.dtypes import float0
 from jax.extend.core import jaxpr_as_fun
 
 from jattn._core.fingerprint import fingerprint, primitives
-from jattn._core.grid import Cells, map_axes
+from jattn._core.grid import Positions, map_axes
 from jattn._core.varying import call_unmarked
 
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)
@@ -34,7 +34,9 @@ class Traced:
     fingerprint: tuple[Any, ...] = field(repr=False)
     traces: dict[Any, Any] = field(compare=False, repr=False)  # by the score's type; a mask's: None
 
-    def __call__(self, scores: Array | None, cells: Cells, arrays: Sequence[Array]) -> Array:
+    def __call__(
+        self, scores: Array | None, positions: Positions, arrays: Sequence[Array]
+    ) -> Array:
         """Its value for each cell, with size 1 along the axes that it does not look at."""
         dtype = None if scores is None else scores.dtype
         trace = self.traces.get(dtype) or self.traces.get(np.dtype("float64"))
@@ -44,14 +46,16 @@ class Traced:
                 "has. Give its constants the score's type, with .astype(score.dtype)."
             )
         score = [] if scores is None else [scores.astype(trace.in_avals[0].dtype)]
-        arguments = [*score, *cells, *arrays]
+        arguments = [*score, *positions, *arrays]
         read = {id(x) for eqn in trace.jaxpr.eqns for x in eqn.invars}
         read |= set(map(id, trace.jaxpr.outvars))
         arguments = [
-            x if id(name) in read else jnp.zeros((1,) * cells.rank + x.shape[cells.rank :], x.dtype)
+            x
+            if id(name) in read
+            else jnp.zeros((1,) * positions.rank + x.shape[positions.rank :], x.dtype)
             for x, name in zip(arguments, trace.jaxpr.invars, strict=True)
         ]
-        on_grid = map_axes(lambda *xs: jnp.asarray(jaxpr_as_fun(trace)(*xs)[0]), cells.rank)
+        on_grid = map_axes(lambda *xs: jnp.asarray(jaxpr_as_fun(trace)(*xs)[0]), positions.rank)
         return call_unmarked(on_grid, arguments)
 
 

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 
-def varying_alike(arrays: Any, like: Any = ()) -> Any:
+def match_varying_axes(arrays: Any, like: Any = ()) -> Any:
     """Mark all arrays as differing between devices wherever one does."""
     names = frozenset().union(*map(_varying, jax.tree.leaves((arrays, like))))
 
@@ -22,7 +22,7 @@ def varying_alike(arrays: Any, like: Any = ()) -> Any:
 
 def call_unmarked(fn: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     """Run a trace that was made outside `shard_map`, and so expects arrays without the marks."""
-    arrays = varying_alike(arrays)
+    arrays = match_varying_axes(arrays)
     names = _varying(arrays[0])
     if not names:
         return fn(*arrays)

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from jattn._backends import reference
 from jattn._core.grid import ungroup_heads
 from jattn._dispatch import choice
-from jattn._dispatch.options import Options, as_qkv, queries_of
+from jattn._dispatch.options import Options, as_qkv, length_of, queries_of
 from jattn._engine import sharding
-from jattn._engine.call import Output
+from jattn._engine.call import Call, Output
 from jattn._engine.rows import Rows, finish
 from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
@@ -37,7 +37,7 @@ def attention(
     dropout_rate: float = 0.0,
     rng: Array | None = None,
     precision: PrecisionLike = None,
-    backend: str = "auto",
+    backend: str | tuple[str, ...] = "auto",
     return_lse: bool = False,
 ) -> Any:
     """`softmax(mask(score_mod(scale * Q K^T) + bias)) V`, in memory linear in length.
@@ -57,7 +57,7 @@ def attention(
         dropout_rate: the share of weights to drop, drawn with `rng`.
         precision: that of the matrix products, as in `jax.lax.dot_general`.
         backend: "auto", "reference", "tiled", "native", "cudnn", "mosaic" or "splash". A named one
-            never falls back.
+            never falls back. Of a tuple of names, the first that takes the call runs.
         return_lse: also return the log of each softmax's denominator, for `merge_attention`.
 
     Returns:
@@ -71,6 +71,7 @@ def attention(
     q, k, v = as_qkv(q, k, v)
     options = Options.of(
         queries_of(q),
+        length_of(k),
         mask=mask,
         bias=bias,
         score_mod=score_mod,
@@ -90,17 +91,17 @@ def attention(
 def attend(q: Array, k: Array, v: Array, options: Options) -> Any:
     with sharding.on_mesh_of((q, k, v, options)):
         call = options.on_grid(q, k, v)
-        if 0 in (*q.shape, k.shape[-2]) or (v.shape[-1] == 0 and not call.with_lse):
+        if 0 in (*q.shape, call.shape[-1]) or (v.shape[-1] == 0 and not call.with_lse):
             rows = jnp.zeros(call.q.shape[:-1], call.dtype)
             nothing = Rows(jnp.zeros((*rows.shape, v.shape[-1]), call.dtype), rows, rows)
-            return off_grid(finish(nothing, call), q, options)
-        return off_grid(choice.run(options.backend, call), q, options)
+            return off_grid(finish(nothing, call), call, q, options)
+        return off_grid(choice.run(options.backend, call), call, q, options)
 
 
-def off_grid(result: Output, q: Array, options: Options) -> Any:
+def off_grid(result: Output, call: Call, q: Array, options: Options) -> Any:
     """What `attention` returns, from what a backend does."""
     result = jax.tree.map(ungroup_heads, result)
-    for valid in options.in_range(q.shape[-2]):
+    for valid in options.in_range(*call.shape[-2:]):
         valid = valid.reshape(valid.shape + (1,) * (q.ndim - valid.ndim))
         result = jax.tree.map(partial(_nan_unless, valid), result)
     if options.return_lse:
@@ -117,7 +118,8 @@ def dense_steps(
     q: Array, k: Array, v: Array, options: Options, max_bytes: int = MAX_WEIGHT_BYTES
 ) -> reference.Steps:
     """The scores and weights in full, for those who want to see them."""
-    call, shape = options.on_grid(q, k, v), (*q.shape[:-1], k.shape[-2])
+    call = options.on_grid(q, k, v)
+    shape = (*q.shape[:-1], call.positions.key.shape[-1])
     size = math.prod(shape) * call.dtype.itemsize
     if not jax.export.is_symbolic_dim(size) and size > max_bytes:
         raise ValueError(
@@ -125,6 +127,6 @@ def dense_steps(
             f"{max_bytes:,}. Use fewer or shorter sequences, or a jattn layer with a larger "
             "max_weight_bytes."
         )
-    *scores, output = sharding.on_shards(reference.steps, call, call.cells.rank)
+    *scores, output = sharding.on_shards(reference.steps, call, call.positions.rank)
     output = ungroup_heads(output).astype(q.dtype)
     return reference.Steps._make([*(each.reshape(shape) for each in scores), output])

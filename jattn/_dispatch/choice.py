@@ -16,9 +16,15 @@ from jattn._engine.kernel import Kernel
 from jattn._engine.online import Tiled
 from jattn._engine.opaque import Opaque
 
+Backends = str | tuple[str, ...]
+"""What `backend=` takes: one name, or several to try in turn."""
+
 BACKENDS: dict[str, Backend] = {"reference": reference, "tiled": tiled.BACKEND}
-OPAQUE: dict[str, Callable[[], Opaque]] = {"cudnn": cudnn.record, "splash": splash.record}
-KERNELS: dict[str, Callable[[], Kernel]] = {"native": native.record, "mosaic": mosaic.record}
+OPAQUE: dict[str, Callable[[], Opaque]] = {"cudnn": cudnn.make_kernel, "splash": splash.make_kernel}
+KERNELS: dict[str, Callable[[], Kernel]] = {
+    "native": native.make_kernel,
+    "mosaic": mosaic.make_kernel,
+}
 # In order of preference. A kernel of our own joins once it has passed on real hardware, and won.
 AUTO = ("cudnn", "splash", "native", "reference", "tiled")
 
@@ -39,47 +45,70 @@ def names() -> list[str]:
     return [*BACKENDS, *KERNELS, *OPAQUE]
 
 
-def check_name(name: Any) -> None:
+def check_name(backend: Any) -> Backends:
+    """A name or a tuple of names, as a hashable value."""
     known = ["auto", *names()]
-    if name not in known:
-        raise ValueError(f"backend must be one of {', '.join(map(repr, known))}, got {name!r}.")
+    given = tuple(backend) if isinstance(backend, tuple | list) else (backend,)
+    if not given or not all(isinstance(name, str) and name in known for name in given):
+        raise ValueError(
+            f"backend must be one of {', '.join(map(repr, known))}, or a tuple of them, "
+            f"got {backend!r}."
+        )
+    return given[0] if len(given) == 1 else given
 
 
-def choose(name: str, call: Call, device: Device) -> Choice:
+def choose(backend: Backends, call: Call, device: Device) -> Choice:
+    """The first of the named backends that takes the call."""
+    asked, refusals = backend if isinstance(backend, tuple) else (backend,), {}
     if any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(call) for n in x.shape):
         symbolic = "its tiles need sizes that are known, not symbolic"
-        if name not in ("auto", "reference"):
-            raise ValueError(_cannot(name, symbolic, "'auto' or 'reference'"))
-        return Choice("reference", reference, {x: symbolic for x in names() if x != "reference"})
-    if name == "auto":
-        return _auto(call, device)
+        refusals = {x: symbolic for x in names() if x != "reference"}
+        if {"auto", "reference"}.isdisjoint(asked):
+            raise ValueError(_cannot(backend, refusals, "'auto' or 'reference'"))
+        return Choice("reference", reference, refusals)
+    for name in asked:
+        if name == "auto":
+            chosen = _auto(call, device)
+            return chosen._replace(reasons=chosen.reasons | refusals)
+        candidate = _named(name)
+        if (reason := candidate.refusal(call, device)) is None:
+            others = {x: f"backend={backend!r} was asked for" for x in names() if x != name}
+            if "auto" in asked or "tiled" in asked:
+                candidate = _with_fallback(candidate)
+            return Choice(name, candidate, others | refusals)
+        refusals[name] = reason
+    raise ValueError(_cannot(backend, refusals, "'auto' or 'tiled'"))
+
+
+def run(backend: Backends, call: Call) -> Output:
+    chosen = choose(backend, call, target(call)).backend
+    return sharding.on_shards(chosen.run, call, call.positions.rank)
+
+
+def _named(name: str) -> Backend:
     if name in KERNELS:
-        backend: Backend = Tiled(tiled.tile_for, (KERNELS[name](),), falls_back=False)
-    else:
-        backend = OPAQUE[name]() if name in OPAQUE else BACKENDS[name]
-    if reason := backend.refusal(call, device):
-        raise ValueError(_cannot(name, reason, "'auto' or 'tiled'"))
-    return Choice(
-        name, backend, {x: f"backend={name!r} was asked for" for x in names() if x != name}
-    )
+        return Tiled(tiled.tile_for, (KERNELS[name](),), falls_back=False)
+    return OPAQUE[name]() if name in OPAQUE else BACKENDS[name]
 
 
-def run(name: str, call: Call) -> Output:
-    backend = choose(name, call, target(call)).backend
-    return sharding.on_shards(backend.run, call, call.cells.rank)
+def _with_fallback(backend: Backend) -> Backend:
+    """The loops do what its kernel cannot: another platform, an export or a higher derivative."""
+    if isinstance(backend, Opaque):
+        return replace(backend, loops=tiled.BACKEND)
+    return replace(backend, falls_back=True) if isinstance(backend, Tiled) else backend
 
 
 def _auto(call: Call, device: Device) -> Choice:
     refusals = {name: backend.refusal(call, device) for name, backend in BACKENDS.items()}
     refusals["reference"] = _too_large_at_once(call, device.platform)
-    opaque = {name: record() for name, record in OPAQUE.items()}
+    opaque = {name: make_kernel() for name, make_kernel in OPAQUE.items()}
     for name, each in opaque.items():
         refusals[name] = each.refusal(call, device) or each.drawback(call)
     if device.platform != "tpu":  # its interpreter is for tests, not for speed
         refusals["splash"] = refusals["splash"] or "auto takes it only on a TPU"
     kernels = []
-    for name, record in KERNELS.items():
-        kernel = record()
+    for name, make_kernel in KERNELS.items():
+        kernel = make_kernel()
         refusals[name] = kernel.refusal(call, device)
         if refusals[name] is None and name not in AUTO:
             refusals[name] = "auto leaves it alone until it has passed on real hardware"
@@ -91,7 +120,7 @@ def _auto(call: Call, device: Device) -> Choice:
     reasons = {x: why or f"auto prefers {name}" for x, why in refusals.items()}
     del reasons[name]
     if name in opaque:
-        return Choice(name, replace(opaque[name], loops=tiled.BACKEND), reasons)
+        return Choice(name, _with_fallback(opaque[name]), reasons)
     choose_tile = _one_tile_if_small if name == "reference" else tiled.tile_for
     return Choice(name, Tiled(choose_tile, tuple(kernels)), reasons)
 
@@ -113,5 +142,11 @@ def _too_large_at_once(call: Call, platform: str) -> str | None:
     return None
 
 
-def _cannot(name: str, reason: str, others: str) -> str:
-    return f"backend={name!r} cannot take this call: {reason}. Use backend={others}, which take it."
+def _cannot(backend: Backends, refusals: dict[str, str], others: str) -> str:
+    if isinstance(backend, tuple):
+        reason = "; ".join(f"not {name}, as {refusals[name]}" for name in backend)
+    else:
+        reason = refusals[backend]
+    return (
+        f"backend={backend!r} cannot take this call: {reason}. Use backend={others}, which take it."
+    )

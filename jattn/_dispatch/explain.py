@@ -16,7 +16,7 @@ from jattn._dispatch import choice
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, queries_of
 from jattn._engine.call import Call
 from jattn._engine.device import target
-from jattn._engine.sharding import whole
+from jattn._engine.sharding import replicate
 from jattn._engine.table import EMPTY, tile_table
 from jattn.masks import Mask
 
@@ -69,7 +69,7 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
 
     @jax.jit
     def skipped(options: Options) -> Array | None:
-        options = jax.tree.map(whole, options)
+        options = jax.tree.map(replicate, options)
         table = backend.table(
             options.on_grid(*(jnp.zeros(x.shape, x.dtype) for x in shapes)), device
         )
@@ -101,7 +101,7 @@ def mask_picture(
     skipped = empty.repeat(rows, -2).repeat(columns, -1)[..., :q_len, :k_len]
     allowed, skipped = (
         np.broadcast_to(x, call.shape)[..., 0, :, :]
-        for x in (call.mask.allows(call.cells), skipped)
+        for x in (call.mask.allows(call.positions), skipped)
     )
     return allowed, skipped, (rows, columns)
 

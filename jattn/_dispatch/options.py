@@ -29,9 +29,10 @@ from jattn._core.grid import Grid
 from jattn._dispatch import choice
 from jattn._engine.call import Call
 from jattn._engine.constants import Constants
-from jattn._engine.sharding import whole_groups
+from jattn._engine.sharding import repeat_shared_kv_heads
 from jattn.functional import widen
-from jattn.masks._kinds import Mask, TracedWindow, as_mask, depends_on_position
+from jattn.masks._kinds import Mask, as_mask, depends_on_position
+from jattn.masks._normal_form import normalize
 from jattn.scores._kinds import ScoreMod, as_score_mod
 
 _EARLIEST = -(2**30)  # so that a key's position less a query's fits in int32
@@ -51,20 +52,25 @@ class Options(struct.PyTreeNode):
     q_offset_is_zero: bool = struct.field(pytree_node=False)
     dropout_rate: float = struct.field(pytree_node=False)
     precision: PrecisionLike = struct.field(pytree_node=False)
-    backend: str = struct.field(pytree_node=False)
+    backend: choice.Backends = struct.field(pytree_node=False)
     return_lse: bool = struct.field(pytree_node=False, default=False)
     # Not keywords of `attention`:
     constants: Constants = struct.field(pytree_node=False, default=Constants())
-    key_positions: Array | None = None  # a rolling cache holds its keys out of order
+    key_positions: Array | None = None  # [..., k_len] or [..., kv_heads, k_len]
     seq_major: bool = struct.field(pytree_node=False, default=False)  # see Call
     k_scale: Array | None = None  # [..., kv_heads, k_len], for an int8 cache
     v_scale: Array | None = None
+    # [..., pages of an example]. k and v are then a pool, [kv_heads, pages, page_size, d].
+    page_table: Array | None = None
+    # `jax.vmap` runs this call on each layer of a stack of caches, and only one layer reads keys.
+    stacked: bool = struct.field(pytree_node=False, default=False)
     one_dropout_pattern: bool = struct.field(pytree_node=False, default=False)  # as in Flax
 
     @classmethod
     def of(
         cls,
         queries: Shape,
+        k_len: int | None = None,
         /,
         *,
         mask: Any = None,
@@ -88,12 +94,16 @@ class Options(struct.PyTreeNode):
             raise ValueError(
                 f"dropout_rate={dropout_rate} needs a random key: pass rng=jax.random.key(seed)."
             )
-        choice.check_name(backend)
+        backend = choice.check_name(backend)
+        mask = None if mask is None else normalize(as_mask(mask))
+        if mask is not None and k_len is not None and not is_symbolic_dim(k_len):
+            for part in mask.parts():
+                part.check_known(k_len)
         is_number = isinstance(scale, numbers.Real)
         if is_number and not np.isfinite(float(scale)):
             raise ValueError(f"scale must be finite, got {scale}.")
         return cls(
-            mask=None if mask is None else as_mask(mask).traced(queries[:-1]),
+            mask=None if mask is None else mask.traced(queries[:-1]),
             bias=None if bias is None else _as_bias(bias),
             score_mod=None if score_mod is None else as_score_mod(score_mod).traced(),
             sinks=None if sinks is None else as_array("sinks", sinks),
@@ -111,10 +121,19 @@ class Options(struct.PyTreeNode):
 
     def on_grid(self, q: Array, k: Array, v: Array) -> Call:
         """Check everything against q, k and v, and lay it on their grid."""
+        if self.page_table is not None:
+            table = jnp.maximum(self.page_table, 0)
+            k, v, k_scale, v_scale = jax.tree.map(
+                lambda x: lax.collapse(
+                    jnp.moveaxis(x[:, table], 0, table.ndim - 1), table.ndim, table.ndim + 2
+                ),
+                (k, v, self.k_scale, self.v_scale),
+            )
+            return self.replace(page_table=None, k_scale=k_scale, v_scale=v_scale).on_grid(q, k, v)
         grid = grid_of(q, k, v, quantized=self.k_scale is not None)
         if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
             return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, k, v)
-        k, v, k_scale, v_scale = whole_groups(q, (k, v, self.k_scale, self.v_scale))
+        k, v, k_scale, v_scale = repeat_shared_kv_heads(q, (k, v, self.k_scale, self.v_scale))
         grid = replace(grid, kv_heads=k.shape[-3], group=grid.heads // k.shape[-3])
         unplaced = self.q_offset is None and grid.q_len != grid.k_len
         if unplaced and depends_on_position(self.mask, self.score_mod):
@@ -145,7 +164,7 @@ class Options(struct.PyTreeNode):
             q=grid.group_heads(q, q.ndim - 3)[..., None, :],
             k=k[..., None, None, :, :],
             v=v[..., None, None, :, :],
-            cells=grid.cells(self.q_offset, self.key_positions),
+            positions=grid.positions(self.q_offset, self.key_positions),
             mask=None if self.mask is None else self.mask.on_grid(grid),
             bias=None if self.bias is None else grid.per_score("bias", self.bias),
             score_mod=None if self.score_mod is None else self.score_mod.on_grid(grid),
@@ -161,22 +180,25 @@ class Options(struct.PyTreeNode):
             constants=self.constants._replace(offset=0) if from_zero else self.constants,
         )
 
-    def in_range(self, q_len: int) -> Iterator[Array]:
+    def in_range(self, q_len: int, k_len: int) -> Iterator[Array]:
         """For each example: are these values valid? Traced ones could not be checked earlier."""
         if self.q_offset is not None and not self.q_offset_is_zero:
             offset = saturated(self.q_offset)
             yield (offset >= _EARLIEST) & (offset <= INT32_MAX - q_len)
         for part in () if self.mask is None else self.mask.parts():
-            if isinstance(part, TracedWindow):
-                yield from (part.left >= 0, part.right >= 0)
+            yield from part.in_range(k_len)
 
 
-KEYWORDS = tuple(inspect.signature(Options.of).parameters)[1:]
+KEYWORDS = tuple(inspect.signature(Options.of).parameters)[2:]
 
 
 def queries_of(q: Any) -> Shape:
     """`(*batch, q_len)`. A q of too low a rank is refused later, together with k and v."""
     return (*q.shape[:-3], q.shape[-2] if q.ndim > 1 else 0)
+
+
+def length_of(k: Any) -> int:
+    return queries_of(k)[-1]
 
 
 def as_qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:

@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
-from jattn._core.grid import Cells, grid_shape
+from jattn._core.grid import Positions, grid_shape
 from jattn._engine.constants import Constants
 from jattn._engine.device import Device
 from jattn.functional import attention_scores
@@ -37,7 +37,7 @@ class Call(struct.PyTreeNode):
     q: Array
     k: Array
     v: Array
-    cells: Cells
+    positions: Positions
     mask: Mask | None
     bias: Array | None
     score_mod: ScoreMod | None
@@ -74,7 +74,7 @@ class Call(struct.PyTreeNode):
     @property
     def shape(self) -> Shape:
         """[*batch, kv_heads, group, q_len, k_len]"""
-        return grid_shape(self, self.cells.rank)
+        return grid_shape(self, self.positions.rank)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -97,7 +97,7 @@ class Call(struct.PyTreeNode):
             return self.mask
         return intersect(self.mask, Dense(self.bias.astype(self.dtype) != -jnp.inf))
 
-    def without_unread(self, allowed: Array | None) -> "Call":
+    def zero_unread(self, allowed: Array | None) -> "Call":
         """Zero the keys that no query reads and the queries that read none, as 0 * NaN is NaN."""
         if allowed is None:
             return self
@@ -121,7 +121,7 @@ class Call(struct.PyTreeNode):
         """What the softmax sees: scale, then modifier, then bias, then mask."""
         scores = self.scaled_scores()
         if self.score_mod is not None:
-            scores = self.score_mod.modify(scores, self.cells)
+            scores = self.score_mod.modify(scores, self.positions)
         if self.bias is not None:
             scores += self.bias.astype(self.dtype)
         return scores if allowed is None else jnp.where(allowed, scores, -jnp.inf)
@@ -129,7 +129,7 @@ class Call(struct.PyTreeNode):
     def weigh_values(self, weights: Array) -> Array:
         """Dropout, then weights @ V, shaped like q but for its last axis."""
         if self.dropout is not None:
-            weights = self.dropout.apply(weights, self.cells)
+            weights = self.dropout.apply(weights, self.positions)
         if self.v_scale is not None:
             weights *= self.v_scale.astype(self.dtype)
         v = self.v[..., 0, :, :].astype(self.dtype)

@@ -15,7 +15,7 @@ from jattn._engine.rows import Rows
 from jattn.masks._kinds import And
 
 # The fields of a call that are not options. A kernel judges `precision` in its own limits.
-_ALWAYS = ("q", "k", "v", "cells", "mask", "score_mod", "scale", "precision", "in_order_at")
+_ALWAYS = ("q", "k", "v", "positions", "mask", "score_mod", "scale", "precision", "in_order_at")
 _HINTS = ("seq_major", "constants")
 
 
@@ -59,7 +59,7 @@ def _unlisted(what: str, given: Any, kinds: Collection[type]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class GradientShape:
     """A gradient may be summed only to this shape. Under `vmap`, that is more than its array's."""
 
     shape: Shape
@@ -76,7 +76,7 @@ class Kernel:
         platform: "cpu", "cuda" or "tpu"; None for an interpreter, which runs anywhere.
         tile: the block of the grid that it skips as one.
         forward: the output in any floating type, with each row's peak and total.
-        backward: takes the call, the same tree with `Wanted` or False at each leaf,
+        backward: takes the call, the same tree with `GradientShape` or False at each leaf,
             and `peak, total, d_output, d_total`. A score's gradient is
             `weight * (dropout(d_output . v) + d_total)`. Returns the call with gradients at the
             wanted leaves. They may still vary along axes on which their arrays are shared.

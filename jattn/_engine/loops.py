@@ -56,7 +56,7 @@ class Loops:
             index = [*row, column]
             part = self._part(index)
             mask = intersect(part.readable(), tiling.fresh(index, -2), tiling.fresh(index, -1))
-            return visit(index, part, None if mask is None else mask.allows(part.cells), state)
+            return visit(index, part, None if mask is None else mask.allows(part.positions), state)
 
         if self._single:
             return masked(jnp.int32(0), state)
@@ -75,7 +75,7 @@ class Loops:
         if not self._in_order:
             return part
         # Counted afresh, so that XLA keeps no array of all the keys' positions.
-        shape, length = part.cells.key.shape, self.tiling.grid[-1]
+        shape, length = part.positions.key.shape, self.tiling.grid[-1]
         first = jnp.minimum(index[-1] * shape[-1], length - shape[-1])  # the last tile moves back
         key = first + lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
-        return part.replace(cells=part.cells._replace(key=key))
+        return part.replace(positions=part.positions._replace(key=key))

@@ -13,7 +13,7 @@ from jax.interpreters import ad
 from jattn._core.checks import Shape
 from jattn._engine.call import Call, Output
 from jattn._engine.device import Device
-from jattn._engine.kernel import Kernel, Wanted
+from jattn._engine.kernel import GradientShape, Kernel
 from jattn._engine.loops import Loops
 from jattn._engine.primitive import Arrays, Result, Sweep
 from jattn._engine.rows import Rows, finish, finite, nonzero, normalize, row_tangents
@@ -68,22 +68,24 @@ class Tiled:
         backward pass of flash attention.
         """
         arrays, tree = jax.tree.flatten(call)
-        count, moving = len(arrays), tuple(tangents)
+        count, differentiated = len(arrays), tuple(tangents)
         paths = [path for path, _ in jax.tree.leaves_with_path(call)]
-        fields = {paths[i][0].name for i in moving}
+        fields = {paths[i][0].name for i in differentiated}
 
         def backward(kernel: Kernel, shapes: list[Shape], *xs: Array) -> Arrays:
-            needs = dict(zip(moving, map(Wanted, shapes), strict=True))
+            needs = dict(zip(differentiated, map(GradientShape, shapes), strict=True))
             wanted = jax.tree.unflatten(tree, [needs.get(i, False) for i in range(count)])
             gradients = kernel.backward(jax.tree.unflatten(tree, xs[:count]), wanted, *xs[count:])
             leaves = cast(Any, tree).flatten_up_to(gradients)
-            return [leaves[i] for i in moving]
+            return [leaves[i] for i in differentiated]
 
         able = [each for each in reversed(self.kernels) if fields <= set(each.gradients)]
         kernels = {each.platform: partial(backward, each) for each in able}
-        linear = tuple(range(count + 2, count + 2 + len(moving)))
+        linear = tuple(range(count + 2, count + 2 + len(differentiated)))
         sums = TileSum(tree, _row_results(call), self.choose_tile, _weighted_sums)
-        derivative = replace(sums.derivative(count + 2, moving), transposed=(linear, kernels))
+        derivative = replace(
+            sums.derivative(count + 2, differentiated), transposed=(linear, kernels)
+        )
         return derivative(*arrays, rows.peak, rows.total, *tangents.values())
 
 
@@ -93,7 +95,7 @@ class _OnlineSoftmax(Sweep):
 
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
         def visit(index: Index, part: Call, allowed: Array | None, state: Rows) -> Rows:
-            part = part.without_unread(allowed)
+            part = part.zero_unread(allowed)
             scores = part.masked_scores(allowed)
             peak = jnp.maximum(state.peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - finite(peak))
@@ -117,13 +119,13 @@ class _OnlineSoftmax(Sweep):
 
 
 def _weighted_sums(part: Call, allowed: Array | None, peak: Array, total: Array) -> Arrays:
-    part = part.without_unread(allowed)
+    part = part.zero_unread(allowed)
     weights = jnp.exp(part.masked_scores(allowed) - peak) * (1 / nonzero(total))
     return part.weigh_values(weights), weights.sum(-1, keepdims=True)
 
 
 def _row_results(call: Call) -> tuple[Result, Result]:
-    varies = (True,) * (call.cells.rank - 1) + (False,)
+    varies = (True,) * (call.positions.rank - 1) + (False,)
     return Result(varies, call.v.shape[-1:], call.dtype), Result(varies, (), call.dtype)
 
 

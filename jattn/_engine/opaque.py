@@ -15,7 +15,7 @@ from jax import Array
 from jax.interpreters import ad, mlir
 
 from jattn._core.grid import grid_shape
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 from jattn._engine import sharding, whole_rows
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device
@@ -54,7 +54,7 @@ class Opaque:
     def refusal(self, call: Call, device: Device) -> str | None:
         if reason := self.device_refusal(device):
             return reason
-        query_axis = call.cells.rank - 2
+        query_axis = call.positions.rank - 2
         if any(any(sharding.type_spec(x)[query_axis:]) for x in jax.tree.leaves(call)):
             return "the sequence is sharded"
         return self.takes.refusal(call) or self.limits(call)
@@ -75,7 +75,7 @@ class _Pass:
     tree: Any
     role: str  # "output", "forward" (which also saves), "tangent" or "backward"
     saved: int = 0
-    moving: tuple[str, ...] = ()  # the inputs whose tangents or gradients are meant
+    differentiated: tuple[str, ...] = ()  # the inputs whose tangents or gradients are meant
 
     def __repr__(self) -> str:
         return f"{self.kernel.name} {self.role}"
@@ -87,8 +87,8 @@ class _Pass:
 
     def whole(self, arrays: Arrays) -> Arrays:
         """The same, with every array that has a derivative or serves one given all batch axes."""
-        call, saved, linear = self.unpack(varying_alike(arrays))
-        batch = grid_shape(arrays, call.cells.rank - 4)
+        call, saved, linear = self.unpack(match_varying_axes(arrays))
+        batch = grid_shape(arrays, call.positions.rank - 4)
 
         def spread(x: Array) -> Array:
             shape = (*batch, *x.shape[len(batch) :])  # in float32, as its transpose is a sum
@@ -103,7 +103,7 @@ class _Pass:
         arrays, traced = self.whole(arrays), None
         if self.role != "tangent":
             # Traced now, because JAX must find a partitioning rule before it starts lowering.
-            rank = self.unpack(arrays)[0].cells.rank
+            rank = self.unpack(arrays)[0].positions.rank
             traced = whole_rows.trace(self.by_kernel, arrays, rank, self.kernel.splits_by_rule)
         return _pass_p.bind(*arrays, step=self, traced=traced)
 
@@ -112,7 +112,7 @@ class _Pass:
         with jax.default_matmul_precision("highest" if call.precision == _HIGHEST else "default"):
             if self.role == "backward":
                 gradients = passes.backward(call, saved, *linear)
-                return [gradients[name] for name in self.moving]
+                return [gradients[name] for name in self.differentiated]
             return passes.forward(call) if self.role == "forward" else [passes.attend(call)]
 
     def by_loops(self, reason: str, *arrays: Array) -> list[Array]:
@@ -124,16 +124,16 @@ class _Pass:
                 "Use backend='tiled' or 'auto', which take it."
             )
 
-        def attend(*moving: Array) -> Array:
-            moved = call.replace(**dict(zip(self.moving, moving, strict=True)))
+        def attend(*differentiated: Array) -> Array:
+            moved = call.replace(**dict(zip(self.differentiated, differentiated, strict=True)))
             return loops.run(moved).astype(call.q.dtype)
 
-        moving = [getattr(call, name) for name in self.moving]
+        differentiated = [getattr(call, name) for name in self.differentiated]
         if self.role == "tangent":
-            return [jax.jvp(attend, moving, list(linear))[1]]
+            return [jax.jvp(attend, differentiated, list(linear))[1]]
         if self.role == "backward":
-            return list(jax.vjp(attend, *moving)[1](*linear))
-        return [attend(*moving)]
+            return list(jax.vjp(attend, *differentiated)[1](*linear))
+        return [attend(*differentiated)]
 
 
 def _output_type(q: Any, v: Any) -> jax.ShapeDtypeStruct:
@@ -160,7 +160,7 @@ def _lower(platform: str, context: Any, *arrays: Any, step: _Pass, traced: Any) 
     elif module.lowering_parameters.for_export and kernel.loops is not None:
         reason = "an exported program must run on any JAX"
     else:
-        rank, by_rule = step.unpack(context.avals_in)[0].cells.rank, kernel.splits_by_rule
+        rank, by_rule = step.unpack(context.avals_in)[0].positions.rank, kernel.splits_by_rule
         return whole_rows.lower(step.by_kernel, traced, rank, by_rule, context, *arrays)
 
     def run(*arrays: Array) -> list[Array]:
@@ -172,25 +172,31 @@ def _lower(platform: str, context: Any, *arrays: Any, step: _Pass, traced: Any) 
 def _filled(results: Arrays, types: Sequence[Any], like: Arrays) -> list[Array]:
     """With zeros for what the kernel would have saved."""
     zeros = [jnp.zeros(x.shape, x.dtype) for x in types[len(results) :]]
-    return [*results, *varying_alike(zeros, like)]
+    return [*results, *match_varying_axes(zeros, like)]
 
 
 def _jvp(arrays: Arrays, tangents: Sequence[Any], step: _Pass, traced: Any) -> tuple[Any, Any]:
     if step.role in ("tangent", "backward"):
-        moving = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+        differentiated = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
 
-        def of_moving(*values: Array) -> list[Array]:
-            moved = dict(enumerate(arrays)) | dict(zip(moving, values, strict=True))
+        def of_differentiated(*values: Array) -> list[Array]:
+            moved = dict(enumerate(arrays)) | dict(zip(differentiated, values, strict=True))
             return step.by_loops(_FIRST_ORDER, *moved.values())
 
-        return jax.jvp(of_moving, [arrays[i] for i in moving], [tangents[i] for i in moving])
+        return jax.jvp(
+            of_differentiated,
+            [arrays[i] for i in differentiated],
+            [tangents[i] for i in differentiated],
+        )
     # A mask has no derivative, and any other option that these kernels take is a constant.
     given = inputs_of(step.unpack(tangents)[0])
     linear = {name: x for name, x in given.items() if not isinstance(x, ad.Zero)}
     results = replace(step, role="forward").bind(arrays)
     d_results: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     if linear:
-        tangent = replace(step, role="tangent", saved=len(results) - 1, moving=tuple(linear))
+        tangent = replace(
+            step, role="tangent", saved=len(results) - 1, differentiated=tuple(linear)
+        )
         (d_results[0],) = tangent.bind([*arrays, *results[1:], *linear.values()])
     return results[: len(traced.out_avals)], d_results[: len(traced.out_avals)]
 
@@ -219,7 +225,7 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], step: _Pass, traced: Any)
         return step.bind(whole)
 
     arrays = sharding.mapped_axis_first(arrays, axes)
-    results = sharding.on_shards(run, arrays, step.unpack(arrays)[0].cells.rank)
+    results = sharding.on_shards(run, arrays, step.unpack(arrays)[0].positions.rank)
     return results, [0] * len(results)
 
 

@@ -18,7 +18,7 @@ from jax.interpreters import ad, mlir
 
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape, sum_to
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 from jattn._engine import device, sharding
 from jattn._engine.call import Call
 from jattn._engine.loops import Loops
@@ -105,13 +105,15 @@ class Sweep:
         """Where to add up the results: in float32 at least."""
         wide = (jnp.float64 if each.dtype == jnp.float64 else jnp.float32 for each in self.results)
         pairs = zip(self.results, wide, strict=True)
-        return varying_alike([jnp.zeros(each.shape(grid), dtype) for each, dtype in pairs], like)
+        return match_varying_axes(
+            [jnp.zeros(each.shape(grid), dtype) for each, dtype in pairs], like
+        )
 
     def _kernel_for(self, platform: str) -> Callable[..., Arrays] | None:
         return self.kernels.get(platform) or self.kernels.get(None)
 
     def _bind(self, arrays: Arrays) -> Arrays:
-        arrays, split = varying_alike(arrays), None
+        arrays, split = match_varying_axes(arrays), None
         platform = device.target(arrays).platform
         # An accelerator's loops span the batch, so XLA can split those by itself.
         opaque = self._kernel_for(platform) or (platform == "cpu" and not self.no_fallback)
@@ -144,8 +146,8 @@ def _lower(
 
 
 def _jvp(arrays: Arrays, tangents: Sequence[Any], sweep: Sweep, **_: Any) -> tuple[Any, Any]:
-    moving = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
-    return sweep.jvp(arrays, moving)
+    differentiated = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
+    return sweep.jvp(arrays, differentiated)
 
 
 def _transpose(cotangents: Any, *arrays: Any, sweep: Sweep, **_: Any) -> list[Array | None]:

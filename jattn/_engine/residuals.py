@@ -51,7 +51,7 @@ class Passes(NamedTuple):
         others = [i for i in range(1, len(traced.out_avals)) if i not in saved]
         leaves = dict(zip(others, _evaluate(traced, others, call), strict=True))
         for i, x in zip(saved, arrays, strict=True):
-            x = x.reshape(math.prod(call.shape[:-4]), -1, *x.shape[call.cells.rank :])
+            x = x.reshape(math.prod(call.shape[:-4]), -1, *x.shape[call.positions.rank :])
             leaves[i] = jnp.moveaxis(x, 1, self.heads_axis(x.ndim))
         return tree.unflatten([leaves[i] for i in sorted(leaves)])(d_output)[0]
 

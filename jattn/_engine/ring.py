@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jattn._core.checks import Shape
 from jattn._core.squeezed import Squeezed
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call, Output
 from jattn._engine.online import Tiled
 from jattn._engine.rows import Rows, finish, merge, row_tangents
@@ -34,9 +34,11 @@ def prepare(call: Call, names: tuple[str, ...], devices: int) -> tuple[Call, "Sp
         run *= 2
     run = min(run, own)
     if own % run:  # each device pads its keys, and this mask with them
-        real = jnp.ones(call.cells.key.shape[-1], bool).reshape(*[1] * (call.cells.rank - 1), -1)
+        real = jnp.ones(call.positions.key.shape[-1], bool).reshape(
+            *[1] * (call.positions.rank - 1), -1
+        )
         call = call.replace(mask=intersect(call.mask, Dense(real)))
-    rank, arrays = call.cells.rank, jax.tree.leaves(call.replace(sinks=None))
+    rank, arrays = call.positions.rank, jax.tree.leaves(call.replace(sinks=None))
     by_query, by_key = (tuple(x.shape[axis] > 1 for x in arrays) for axis in (rank - 2, rank - 1))
     return call, Split(names, devices, rank, run, -(-own // run), by_query, by_key)
 
@@ -61,7 +63,7 @@ class Split:
             arrays = [
                 self._trade(x) if on else x for x, on in zip(arrays, self.by_query, strict=True)
             ]
-        rows = self._rows(self._within_runs(backend), tree, varying_alike(arrays))
+        rows = self._rows(self._within_runs(backend), tree, match_varying_axes(arrays))
         output = finish(rows, call)
         return jax.tree.map(self._trade, output) if balance else output
 
@@ -91,16 +93,20 @@ class Split:
             call, inputs = tree.unflatten(arrays), [Squeezed(x) for x in arrays]
             shape = call.q.shape[:-1]
             sizes = (*shape, call.v.shape[-1]), shape, shape
-            empty = varying_alike(Rows._make(jnp.zeros(each, call.dtype) for each in sizes), arrays)
+            empty = match_varying_axes(
+                Rows._make(jnp.zeros(each, call.dtype) for each in sizes), arrays
+            )
             return lax.scan(add, empty, steps)[0]
 
         def rows_jvp(arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Rows, Rows]:
             result, inputs = rows(*arrays), [Squeezed(x) for x in arrays]
-            moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+            differentiated = {
+                i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)
+            }
 
             @jax.checkpoint  # the backward pass gathers the keys again instead of keeping them
             def term(step: Array) -> Sequence[Array]:
-                gathered = {i: self._gather(x, i, step) for i, x in moving.items()}
+                gathered = {i: self._gather(x, i, step) for i, x in differentiated.items()}
                 return backend.sum_tangents(chunk(inputs, step), result, gathered)
 
             def add(sums: list[Array], step: Array) -> tuple[list[Array], None]:

@@ -61,13 +61,13 @@ def on_shards(fn: Callable[[Any], Any], arrays: Any, rank: int) -> Any:
     )(arrays)
 
 
-def whole(x: Array) -> Array:
+def replicate(x: Array) -> Array:
     """A small array, on every device of an explicit mesh, so that it suits any operand."""
     sharding = jax.typeof(x).sharding
     return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
 
-def whole_groups(q: Array, keys: Any) -> Any:
+def repeat_shared_kv_heads(q: Array, keys: Any) -> Any:
     """`keys`, whose heads are at q's axis for them, with one for each device that shares one.
 
     An explicit mesh cannot say that one of its axes splits both the groups and each group.

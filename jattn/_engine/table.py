@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jattn._core.checks import Shape
 from jattn._core.squeezed import Squeezed
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
 from jattn._engine.tiling import Tiling, unravel
 
@@ -31,25 +31,25 @@ def tile_table(call: Call, tile: Shape, evaluate: bool = True, platform: str = "
         return jnp.full((*[1] * (len(tile) - 2), *tiling.counts[-2:]), FULL, jnp.int8)
 
     def extremes(x: Array) -> tuple[Array, Array]:
-        if x is call.cells.key and call.in_order:  # with no array of one number for each key
+        if x is call.positions.key and call.in_order:  # with no array of one number for each key
             first = lax.broadcasted_iota(x.dtype, (*x.shape[:-1], tiling.counts[-1]), x.ndim - 1)
             return first * tile[-1], jnp.minimum((first + 1) * tile[-1], x.shape[-1]) - 1
         sides = (*[1] * (len(tile) - 2), *tile[-2:])
         return _by_tile(jnp.min, x, sides), _by_tile(jnp.max, x, sides)
 
-    full, needed = mask.bounds(call.cells, extremes)
+    full, needed = mask.bounds(call.positions, extremes)
     table = needed.astype(jnp.int8) + (full & needed).astype(jnp.int8)
     sides = (*tile[:-2], 1, 1)  # a tile may span several heads and examples
     table = _cover(_by_tile(jnp.min, table, sides), _by_tile(jnp.max, table, sides))
 
-    varies = jax.eval_shape(mask.allows, call.cells).shape[:-2]
+    varies = jax.eval_shape(mask.allows, call.positions).shape[:-2]
     leading = (n if size > 1 else 1 for n, size in zip(tiling.counts, varies, strict=False))
     table = jnp.broadcast_to(table, (*leading, *tiling.counts[-2:]))
     if not evaluate or all(part.is_bounded() for part in mask.parts()):
         return table
-    cells = _CPU_CELLS if platform == "cpu" else _ACCELERATOR_CELLS
+    positions = _CPU_CELLS if platform == "cpu" else _ACCELERATOR_CELLS
     in_tile = math.prod(map(min, tile, (*varies, *tile[-2:])))
-    return _evaluated(table, call, tiling, min(table.size, max(cells // in_tile, 1)))
+    return _evaluated(table, call, tiling, min(table.size, max(positions // in_tile, 1)))
 
 
 def visiting_order(table: Array) -> tuple[Array, Array, Array]:
@@ -78,12 +78,12 @@ def _by_tile(reduce: Callable[..., Array], x: Array, sides: Shape) -> Array:
 def _evaluated(table: Array, call: Call, tiling: Tiling, at_once: int) -> Array:
     """Settle the partial tiles by evaluating the whole mask in them."""
     inputs = jax.tree.map(Squeezed, call)
-    flat = varying_alike(table.ravel(), call)
+    flat = match_varying_axes(table.ravel(), call)
     (doubtful,) = jnp.nonzero(flat == PARTIAL, size=flat.size + at_once, fill_value=flat.size)
 
     def one(number: Array) -> Array:
         part = tiling.cut(inputs, unravel(number, table.shape))
-        allowed = part.readable().allows(part.cells).astype(jnp.int8)
+        allowed = part.readable().allows(part.positions).astype(jnp.int8)
         return _cover(FULL * allowed.min(), FULL * allowed.max())
 
     def step(i: Array, flat: Array) -> Array:

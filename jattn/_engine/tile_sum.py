@@ -10,7 +10,7 @@ from jax import Array
 
 from jattn._core.grid import grid_shape, map_axes
 from jattn._core.squeezed import Squeezed
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
 from jattn._engine.loops import Loops
 from jattn._engine.primitive import Arrays, Passes, Result, Sweep
@@ -46,16 +46,16 @@ class TileSum(Sweep):
         derivative = self.derivative(len(arrays), tuple(tangents))
         return self(*arrays), derivative(*arrays, *tangents.values())
 
-    def derivative(self, count: int, moving: tuple[int, ...]) -> "TileSum":
+    def derivative(self, count: int, differentiated: tuple[int, ...]) -> "TileSum":
         """Takes the `count` arrays, then a tangent for each of the positions in `moving`."""
 
         def term(call: Call, allowed: Array | None, *others: Array) -> Arrays:
             tiles = [*jax.tree.leaves(call), *others]
 
-            def of_moving(*values: Array) -> Arrays:
-                return self._term_at(call, allowed, _put(tiles[:count], moving, values))
+            def of_differentiated(*values: Array) -> Arrays:
+                return self._term_at(call, allowed, _put(tiles[:count], differentiated, values))
 
-            return jax.jvp(of_moving, [tiles[i] for i in moving], tiles[count:])[1]
+            return jax.jvp(of_differentiated, [tiles[i] for i in differentiated], tiles[count:])[1]
 
         return TileSum(self.call_tree, self.results, self.tile, term)
 
@@ -76,7 +76,7 @@ class TileSum(Sweep):
                 return list(self._term_at(call, allowed, arrays))
 
             zeros = [jnp.zeros(each.shape(grid_shape(tiles, rank)), each.dtype) for each in results]
-            transposed = jax.linear_transpose(of_linear, *varying_alike(zeros, tiles))
+            transposed = jax.linear_transpose(of_linear, *match_varying_axes(zeros, tiles))
             return transposed(tiles[-cotangents:])
 
         positions, kernels = self.transposed

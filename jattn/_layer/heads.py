@@ -18,7 +18,7 @@ from jattn._core.grid import batch_axes
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options
 from jattn._engine import sharding
-from jattn._engine.sharding import whole
+from jattn._engine.sharding import replicate
 from jattn.cache import KVCache
 from jattn.cache._decode import advance
 from jattn.cache._slots import count_from
@@ -61,7 +61,7 @@ class Projected(struct.PyTreeNode):
         if self.norm == "layer":
             wide -= wide.mean(-1, keepdims=True)
         mean_square = jnp.square(wide).mean(self._normed_axes, keepdims=True)
-        scale = jnp.expand_dims(whole(scale), range(x.ndim - scale.ndim)).astype(wide.dtype)
+        scale = jnp.expand_dims(replicate(scale), range(x.ndim - scale.ndim)).astype(wide.dtype)
         return (wide * jax.lax.rsqrt(mean_square + self.epsilon) * scale).astype(x.dtype)
 
     def _positions(self, rope: Rope) -> Array:
@@ -100,7 +100,7 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_compiled
-def without_rubbish(x: Array) -> tuple[Array, Array]:
+def zero_nonfinite_tokens(x: Array) -> tuple[Array, Array]:
     """x with zeros for the tokens that are not finite, and which ones are."""
     finite = jnp.isfinite(x).all(-1, keepdims=True)
     return jnp.where(finite, x, 0), finite

@@ -12,7 +12,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jattn._engine.sharding import names_in, whole
+from jattn._engine.sharding import names_in, replicate
 
 
 def project(
@@ -85,7 +85,7 @@ def _sharding(x: Array, kernel: Any, from_heads: bool) -> NamedSharding | None:
 
 @jax.jit
 def _add_bias(y: Array, bias: Array) -> Array:
-    return y + jnp.expand_dims(whole(bias), range(y.ndim - bias.ndim)).astype(y.dtype)
+    return y + jnp.expand_dims(replicate(bias), range(y.ndim - bias.ndim)).astype(y.dtype)
 
 
 def split_heads_as(kernel: Any, arrays: Any, axis: int) -> Any:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jattn._core.checks import as_array, check_floating
-from jattn._engine.sharding import whole
+from jattn._engine.sharding import replicate
 from jattn._layer import heads
 from jattn._layer.heads import QKV, Projected
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_sequence
@@ -65,7 +65,7 @@ class Layer(NamedTuple):
         return Trace(*(x, *joined, *finished, *scores, outputs, joined_heads, output))
 
     def project_context(self, context: Array) -> ProjectedContext:
-        source = heads.without_rubbish(_cast(context, self._dtype(context)))
+        source = heads.zero_nonfinite_tokens(_cast(context, self._dtype(context)))
         k, v = heads.finish(self._keys_and_values(source, fixed(self.settings.rope), None))
         return ProjectedContext(k, v, context.shape[-1])
 
@@ -92,7 +92,7 @@ class Layer(NamedTuple):
                 raise ValueError(
                     f"The gate needs the layer's input x, of shape {shape}, got {got}."
                 )
-            gate = self._through("gate", heads.without_rubbish(_cast(x, dtype)))
+            gate = self._through("gate", heads.zero_nonfinite_tokens(_cast(x, dtype)))
         return self._out(heads.gather(_cast(outputs, dtype), gate), out_sharding)
 
     def init_cache(self, dtype: DTypeLike | None, **sizes: Any) -> KVCache:
@@ -130,7 +130,7 @@ class Layer(NamedTuple):
         dtype = self._dtype(x, *([context] if isinstance(context, Array) else []))
 
         def source(x: Array) -> Source:
-            return heads.without_rubbish(x) if padded else (x, None)
+            return heads.zero_nonfinite_tokens(x) if padded else (x, None)
 
         x, rope = _cast(x, dtype), rope_for(self.settings.rope, tokens, q_offset, cache)
         own = source(x)
@@ -174,7 +174,7 @@ class Layer(NamedTuple):
     def _with_sinks(self, inputs: Inputs) -> Any:
         if not self.settings.sinks:
             return inputs.options
-        return inputs.options.replace(sinks=whole(self.params["sinks"]))
+        return inputs.options.replace(sinks=replicate(self.params["sinks"]))
 
 
 def _cast(x: Array, dtype: DTypeLike) -> Array:

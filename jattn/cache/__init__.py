@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jattn._core.checks import Shape, as_counts, as_flags, as_integers, check_count, concrete
 from jattn.cache import _edits
-from jattn.cache._checks import check_per_example, check_sizes, head_sizes, raise_if_newly_loud
+from jattn.cache._checks import check_per_example, check_sizes, head_sizes, raise_if_overflowed
 from jattn.functional import widen
 
 __all__ = ["KVCache"]
@@ -95,12 +95,12 @@ class KVCache(struct.PyTreeNode):
         overflowed = self.overflowed | (count < 0) | (count > self.lengths)
         lengths = self.lengths - jnp.where(overflowed, 0, count)
         cache = self.replace(overflowed=overflowed)
-        raise_if_newly_loud(self, cache, "n must lie between 0 and each example's length")
+        raise_if_overflowed(self, cache, "n must lie between 0 and each example's length")
         if self.window is None:
             return cache.replace(lengths=lengths)
         cache = _edits.rewind_ring(cache, lengths)
         why = "This rewind needs keys that the rolling cache has overwritten. Give it more capacity"
-        raise_if_newly_loud(self, cache, why)
+        raise_if_overflowed(self, cache, why)
         return cache
 
     def reorder(self, indices: ArrayLike) -> Self:
@@ -145,7 +145,7 @@ class KVCache(struct.PyTreeNode):
         if capacity == self.capacity:
             return self
         cache = _edits.resize(self, capacity=int(capacity))
-        raise_if_newly_loud(self, cache, f"The tokens stored do not fit in capacity={capacity}")
+        raise_if_overflowed(self, cache, f"The tokens stored do not fit in capacity={capacity}")
         return cache
 
     def _examples(self, method: str) -> int:

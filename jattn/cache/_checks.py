@@ -35,7 +35,7 @@ def check_per_example(name: str, x: Array, batch: Shape) -> Array:
     return x
 
 
-def raise_if_newly_loud(before: Any, after: Any, why: str) -> None:
+def raise_if_overflowed(before: Any, after: Any, why: str) -> None:
     """Outside `jax.jit`, an error is better than a flag."""
     flags = concrete([before.overflowed, after.overflowed])
     if flags is not None and (new := flags[1] & ~flags[0]).any():

@@ -18,10 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jattn._core.checks import as_array, as_counts, as_flags, as_integers, check_count
+from jattn._core.checks import as_array, as_counts, as_flags, as_integers, check_count, saturated
 from jattn._core.user_function import UserFunction
 from jattn.masks import _kinds as kinds
 from jattn.masks._kinds import Mask
+from jattn.masks._selected import Selected
 
 __all__ = [
     "Mask",
@@ -32,6 +33,7 @@ __all__ = [
     "padding",
     "prefix_lm",
     "segments",
+    "selected",
     "window",
 ]
 
@@ -89,6 +91,25 @@ def segments(ids: ArrayLike, kv_ids: ArrayLike | None = None) -> Mask:
 def prefix_lm(n: ArrayLike) -> Mask:
     """Causal, and every query also reads the first `n` keys."""
     return causal() | lengths(n)
+
+
+def selected(indices: ArrayLike, *, q_block: int = 1, k_block: int = 1) -> Mask:
+    """The keys that `indices`, [..., heads, ceil(q_len / q_block), n], list.
+
+    Row r serves the queries from `r * q_block` on. An entry b lets them read the `k_block` keys
+    from `b * k_block` on. -1 names nothing, a repeat counts once, and order does not matter.
+    The cost follows the number of keys listed, not `k_len`.
+    """
+    check_count("selected's q_block", q_block)
+    check_count("selected's k_block", k_block)
+    array = as_integers("selected's indices", indices)
+    if array.ndim < 3:
+        raise ValueError(
+            f"selected's indices must be [..., heads, blocks of queries, n], got {array.shape}. "
+            "For one list that all heads share, write indices[..., None, :, :]."
+        )
+    array = array if array.dtype == jnp.int32 else saturated(array)
+    return Selected(array, *(min(int(size), kinds.UNBOUNDED) for size in (q_block, k_block)))
 
 
 def from_fn(fn: Callable[..., Any], *arrays: ArrayLike) -> Mask:

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 
 from jattn._core.checks import INT32_MAX, Shape, as_array, check_boolean
-from jattn._core.grid import Cells, Grid, batch_axes
+from jattn._core.grid import Grid, Positions, batch_axes
 from jattn._core.user_function import UserFunction, type_of
 from jattn.masks._renumber import in_order_of_appearance
 
@@ -24,7 +24,8 @@ class Mask(struct.PyTreeNode):
     """Which keys each query may read. Make one with the functions of `jattn.masks`."""
 
     public_name: ClassVar[str] = ""
-    uses_position: ClassVar[bool] = False
+    uses_position: ClassVar[bool] = False  # of the query
+    has_entry_per_key: ClassVar[bool] = False  # so in a cache it goes by slot, not by position
     __array_ufunc__: ClassVar[None] = None  # so that `numpy_array & mask` comes to __rand__
 
     def __init_subclass__(cls) -> None:
@@ -40,11 +41,18 @@ class Mask(struct.PyTreeNode):
         """The same mask with its arrays checked and laid on the grid."""
         return self
 
-    def allows(self, cells: Cells) -> Array:
+    def check_known(self, k_len: int) -> None:
+        """Raise if its values are known, not traced, and do not suit this many keys."""
+
+    def in_range(self, k_len: int) -> Iterator[Array]:
+        """For each example: are its traced values valid? If not, the example's output is NaN."""
+        yield from ()
+
+    def allows(self, positions: Positions) -> Array:
         raise NotImplementedError
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
-        return jnp.zeros((1,) * cells.rank, bool), jnp.ones((1,) * cells.rank, bool)
+    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
+        return jnp.zeros((1,) * positions.rank, bool), jnp.ones((1,) * positions.rank, bool)
 
     def is_bounded(self) -> bool:
         """Do its bounds say anything? If not, tiles are evaluated to find the empty ones."""
@@ -89,16 +97,17 @@ def as_mask(value: Any) -> Mask:
 
 class Dense(Mask):
     public_name: ClassVar[str] = "array"
+    has_entry_per_key: ClassVar[bool] = True
     array: Array
 
     def on_grid(self, grid: Grid) -> Mask:
         return self.replace(array=grid.per_score("mask", self.array))
 
-    def allows(self, cells: Cells) -> Array:
+    def allows(self, positions: Positions) -> Array:
         return self.array
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
-        return extremes(self.array) if self.is_bounded() else super().bounds(cells, extremes)
+    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
+        return extremes(self.array) if self.is_bounded() else super().bounds(positions, extremes)
 
     def is_bounded(self) -> bool:
         return 1 in self.array.shape[-2:]
@@ -116,17 +125,17 @@ class Interval(Mask):
 
     uses_position: ClassVar[bool] = True
 
-    def span(self, cells: Cells) -> tuple[Array, Array]:
+    def span(self, positions: Positions) -> tuple[Array, Array]:
         """The first and the last position that each query reads."""
         raise NotImplementedError
 
-    def allows(self, cells: Cells) -> Array:
-        first, last = self.span(cells)
-        return (cells.key >= first) & (cells.key <= last)
+    def allows(self, positions: Positions) -> Array:
+        first, last = self.span(positions)
+        return (positions.key >= first) & (positions.key <= last)
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
-        (first_min, first_max), (last_min, last_max) = map(extremes, self.span(cells))
-        k_min, k_max = extremes(cells.key)
+    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
+        (first_min, first_max), (last_min, last_max) = map(extremes, self.span(positions))
+        k_min, k_max = extremes(positions.key)
         full = (k_min >= first_max) & (k_max <= last_min)
         return full, (k_max >= first_min) & (k_min <= last_max)
 
@@ -142,7 +151,7 @@ class Lengths(Interval):
     def on_grid(self, grid: Grid) -> Mask:
         return self.replace(n=grid.per_example("The number of keys", self.n).astype(jnp.int32))
 
-    def span(self, cells: Cells) -> tuple[Array, Array]:
+    def span(self, positions: Positions) -> tuple[Array, Array]:
         return jnp.zeros_like(self.n), jnp.maximum(self.n, 0) - 1
 
 
@@ -151,8 +160,8 @@ class Window(Interval):
     left: int = struct.field(pytree_node=False)
     right: int = struct.field(pytree_node=False)
 
-    def span(self, cells: Cells) -> tuple[Array, Array]:
-        return _around(cells.query, self.left, self.right)
+    def span(self, positions: Positions) -> tuple[Array, Array]:
+        return _around(positions.query, self.left, self.right)
 
 
 class TracedWindow(Interval):
@@ -164,8 +173,11 @@ class TracedWindow(Interval):
         left, right = (grid.per_example("window's side", x) for x in (self.left, self.right))
         return self.replace(left=left, right=right)
 
-    def span(self, cells: Cells) -> tuple[Array, Array]:
-        return _around(cells.query, self.left, self.right)
+    def in_range(self, k_len: int) -> Iterator[Array]:
+        yield from (self.left >= 0, self.right >= 0)
+
+    def span(self, positions: Positions) -> tuple[Array, Array]:
+        return _around(positions.query, self.left, self.right)
 
 
 def _around(query: Array, left: Any, right: Any) -> tuple[Array, Array]:
@@ -178,13 +190,14 @@ class Chunked(Interval):
     public_name: ClassVar[str] = "chunked"
     size: int = struct.field(pytree_node=False)
 
-    def span(self, cells: Cells) -> tuple[Array, Array]:
-        query = jnp.maximum(cells.query, 0)
-        return query - jnp.fmod(query, self.size), cells.query
+    def span(self, positions: Positions) -> tuple[Array, Array]:
+        query = jnp.maximum(positions.query, 0)
+        return query - jnp.fmod(query, self.size), positions.query
 
 
 class Segments(Mask):
     public_name: ClassVar[str] = "segments"
+    has_entry_per_key: ClassVar[bool] = True
     q_ids: Array
     k_ids: Array
 
@@ -194,10 +207,10 @@ class Segments(Mask):
             k_ids=grid.per_key("segments' kv_ids (by default, its ids)", self.k_ids),
         )
 
-    def allows(self, cells: Cells) -> Array:
+    def allows(self, positions: Positions) -> Array:
         return self.q_ids == self.k_ids
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
+    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
         (q_min, q_max), (k_min, k_max) = map(
             extremes, in_order_of_appearance(self.q_ids, self.k_ids)
         )
@@ -231,8 +244,8 @@ class FromFn(Mask):
 
         return self.replace(arrays=tuple(map(placed, self.arrays)))
 
-    def allows(self, cells: Cells) -> Array:
-        return self.fn(None, cells, self.arrays)
+    def allows(self, positions: Positions) -> Array:
+        return self.fn(None, positions, self.arrays)
 
 
 class Not(Mask):
@@ -245,11 +258,11 @@ class Not(Mask):
     def on_grid(self, grid: Grid) -> Mask:
         return self.replace(mask=self.mask.on_grid(grid))
 
-    def allows(self, cells: Cells) -> Array:
-        return ~self.mask.allows(cells)
+    def allows(self, positions: Positions) -> Array:
+        return ~self.mask.allows(positions)
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
-        full, needed = self.mask.bounds(cells, extremes)
+    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
+        full, needed = self.mask.bounds(positions, extremes)
         return ~needed, ~full
 
     def nodes(self) -> Iterator[Mask]:
@@ -269,11 +282,14 @@ class _Pair(Mask):
     def on_grid(self, grid: Grid) -> Mask:
         return type(self)(self.first.on_grid(grid), self.second.on_grid(grid))
 
-    def allows(self, cells: Cells) -> Array:
-        return self.join(self.first.allows(cells), self.second.allows(cells))
+    def allows(self, positions: Positions) -> Array:
+        return self.join(self.first.allows(positions), self.second.allows(positions))
 
-    def bounds(self, cells: Cells, extremes: Extremes) -> Bounds:
-        first, second = self.first.bounds(cells, extremes), self.second.bounds(cells, extremes)
+    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
+        first, second = (
+            self.first.bounds(positions, extremes),
+            self.second.bounds(positions, extremes),
+        )
         return self.join(first[0], second[0]), self.join(first[1], second[1])
 
     def nodes(self) -> Iterator[Mask]:
@@ -297,6 +313,10 @@ class Or(_Pair):
 def depends_on_position(*given: Any) -> bool:
     """Does any of these masks or score modifiers read the queries' positions? None does not."""
     return any(part.uses_position for each in given if each is not None for part in each.parts())
+
+
+def has_entry_per_key(mask: Mask | None) -> bool:
+    return mask is not None and any(part.has_entry_per_key for part in mask.parts())
 
 
 def intersect(*masks: Mask | None) -> Mask | None:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._core.grid import map_axes
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 
 
 def in_order_of_appearance(q_ids: Array, k_ids: Array) -> tuple[Array, Array]:
@@ -21,7 +21,7 @@ def in_order_of_appearance(q_ids: Array, k_ids: Array) -> tuple[Array, Array]:
         return q[..., None], k[..., None, :]
 
     leading = jnp.broadcast_shapes(q_ids.shape[:-2], k_ids.shape[:-2])
-    ids = [jnp.broadcast_to(x, leading + x.shape[-2:]) for x in varying_alike((q_ids, k_ids))]
+    ids = [jnp.broadcast_to(x, leading + x.shape[-2:]) for x in match_varying_axes((q_ids, k_ids))]
     # Most ids rise already, and sorting them would cost a few percent of the call.
     rising = (k_ids[..., 1:] >= k_ids[..., :-1]).all()
     return lax.cond(rising, lambda *ids: ids, renumber, *ids)

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jattn._core.grid import Cells, Grid, map_axes
+from jattn._core.grid import Grid, Positions, map_axes
 from jattn._core.user_function import UserFunction, type_of
 from jattn.functional import widen
 
@@ -31,7 +31,7 @@ class ScoreMod(struct.PyTreeNode):
         """The same modifier with its arrays checked and laid on the grid."""
         raise NotImplementedError
 
-    def modify(self, scores: Array, cells: Cells) -> Array:
+    def modify(self, scores: Array, positions: Positions) -> Array:
         raise NotImplementedError
 
     def parts(self) -> tuple["ScoreMod", ...]:
@@ -56,7 +56,7 @@ class SoftCap(ScoreMod):
     def on_grid(self, grid: Grid) -> ScoreMod:
         return self.replace(cap=grid.shared(jnp.clip(abs(widen(self.cap)), *CAPS)))
 
-    def modify(self, scores: Array, cells: Cells) -> Array:
+    def modify(self, scores: Array, positions: Positions) -> Array:
         cap = self.cap.astype(scores.dtype)
         return cap * jnp.tanh(scores / cap)
 
@@ -68,8 +68,8 @@ class Alibi(ScoreMod):
     def on_grid(self, grid: Grid) -> ScoreMod:
         return self.replace(slopes=grid.per_head("alibi", widen(self.slopes)))
 
-    def modify(self, scores: Array, cells: Cells) -> Array:
-        distance = abs(cells.query - cells.key).astype(scores.dtype)
+    def modify(self, scores: Array, positions: Positions) -> Array:
+        distance = abs(positions.query - positions.key).astype(scores.dtype)
         return scores - self.slopes.astype(scores.dtype) * distance
 
 
@@ -82,11 +82,11 @@ class RelativeBias(ScoreMod):
     def on_grid(self, grid: Grid) -> ScoreMod:
         return self.replace(table=grid.per_head("relative_bias's table", widen(self.table).T))
 
-    def modify(self, scores: Array, cells: Cells) -> Array:
+    def modify(self, scores: Array, positions: Positions) -> Array:
         reach = self.max_distance
         by_distance = self.table.astype(scores.dtype)[..., self._buckets()]
-        index = jnp.clip(cells.key - cells.query, -reach, reach) + reach
-        return scores + map_axes(lambda row, i: row[i], cells.rank)(by_distance, index)
+        index = jnp.clip(positions.key - positions.query, -reach, reach) + reach
+        return scores + map_axes(lambda row, i: row[i], positions.rank)(by_distance, index)
 
     def _buckets(self) -> np.ndarray:
         """The bucket of each distance from -max_distance to max_distance."""
@@ -115,8 +115,8 @@ class FromFn(ScoreMod):
     def on_grid(self, grid: Grid) -> ScoreMod:
         return self.replace(arrays=tuple(map(grid.shared, self.arrays)))
 
-    def modify(self, scores: Array, cells: Cells) -> Array:
-        modified = self.fn(scores, cells, self.arrays).astype(scores.dtype)
+    def modify(self, scores: Array, positions: Positions) -> Array:
+        modified = self.fn(scores, positions, self.arrays).astype(scores.dtype)
         return jnp.broadcast_to(modified, jnp.broadcast_shapes(modified.shape, scores.shape))
 
 
@@ -134,9 +134,9 @@ class Chain(ScoreMod):
     def on_grid(self, grid: Grid) -> ScoreMod:
         return Chain(tuple(modifier.on_grid(grid) for modifier in self.modifiers))
 
-    def modify(self, scores: Array, cells: Cells) -> Array:
+    def modify(self, scores: Array, positions: Positions) -> Array:
         for modifier in self.modifiers:
-            scores = modifier.modify(scores, cells)
+            scores = modifier.modify(scores, positions)
         return scores
 
     def parts(self) -> tuple[ScoreMod, ...]:

@@ -109,7 +109,7 @@ def test_causal_work_is_balanced(monkeypatch):
     work, rows = np.zeros(4, int), Tiled.rows
 
     def counting(backend, call):
-        readable = call.mask.allows(call.cells).sum()
+        readable = call.mask.allows(call.positions).sum()
         jax.debug.callback(partial(np.add.at, work), jax.lax.axis_index("a"), readable)
         return rows(backend, call)
 

@@ -81,8 +81,8 @@ def test_explain_says_what_runs_backward(toy):
 
 
 class EvenKeys(kinds.Window):
-    def allows(self, cells):
-        return cells.key % 2 == 0
+    def allows(self, positions):
+        return positions.key % 2 == 0
 
 
 class Louder(scores.ScoreMod):

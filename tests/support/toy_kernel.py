@@ -14,7 +14,9 @@ from jattn.masks._kinds import Lengths, Window
 def scores_of(call):
     scores = call.scale * (call.q * call.k).sum(-1) + (0 if call.bias is None else call.bias)
     return (
-        scores if call.mask is None else jnp.where(call.mask.allows(call.cells), scores, -jnp.inf)
+        scores
+        if call.mask is None
+        else jnp.where(call.mask.allows(call.positions), scores, -jnp.inf)
     )
 
 

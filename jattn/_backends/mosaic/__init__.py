@@ -36,7 +36,7 @@ TAKES = Takes(
 )
 
 
-def record() -> Kernel:
+def make_kernel() -> Kernel:
     interpret = interprets()
     return Kernel(
         "mosaic",

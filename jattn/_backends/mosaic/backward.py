@@ -30,7 +30,7 @@ def backward(
     d_total: Array,
 ) -> Call:
     # Under vmap, the output's gradient may have batch axes that the call lacks.
-    *outer, group, q_len, k_len = grid_shape((call, d_output, d_total), call.cells.rank)
+    *outer, group, q_len, k_len = grid_shape((call, d_output, d_total), call.positions.rank)
     rows = {"peak": peak, "inverse": jnp.where(total == 0, 0, 1 / total), "d_total": d_total}
     formula = Formula(call, rows, slope=True)
     inputs = formula.arrays()

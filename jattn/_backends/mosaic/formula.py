@@ -53,7 +53,7 @@ class Formula:
     """
 
     def __init__(self, call: Call, extras: dict[str, Array] | None = None, *, slope: bool = False):
-        self.rank = call.cells.rank
+        self.rank = call.positions.rank
         arrays = (call, extras or {})
         types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[self.rank :], x.dtype), arrays)
         score = jax.ShapeDtypeStruct((), jnp.float32)
@@ -141,7 +141,7 @@ def _one_score(score: Array, call: Call, extras: dict[str, Array], slope: bool) 
     results = dict(extras)
     score *= call.scale
     if call.score_mod is not None:
-        modify = functools.partial(call.score_mod.modify, cells=call.cells)
+        modify = functools.partial(call.score_mod.modify, positions=call.positions)
         if slope:
             score, results["slope"] = jax.value_and_grad(modify)(score)
         else:
@@ -150,9 +150,9 @@ def _one_score(score: Array, call: Call, extras: dict[str, Array], slope: bool) 
     # and a huge score would then miss its own peak. Adding 0 would be optimised away.
     results["score"] = score + (2.0**-100 if call.bias is None else call.bias.astype(score.dtype))
     if (mask := call.readable()) is not None:
-        results["allowed"] = mask.allows(call.cells)
+        results["allowed"] = mask.allows(call.positions)
     if call.dropout is not None:
-        results["keep"] = call.dropout.apply(jnp.ones((), score.dtype), call.cells)
+        results["keep"] = call.dropout.apply(jnp.ones((), score.dtype), call.positions)
     return results
 
 

@@ -56,7 +56,7 @@ def unread_keys(call: Call) -> Array | None:
     """With few queries, this is cheaper to find than `not_finite`, which reads every key."""
     if (mask := call.readable()) is None:
         return None
-    return ~mask.allows(call.cells).any((-3, -2), keepdims=True)
+    return ~mask.allows(call.positions).any((-3, -2), keepdims=True)
 
 
 def not_finite(call: Call, x: Array) -> Array | None:

@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from jattn._backends.native import kernel
 from jattn._backends.native.graph import Unsupported
-from jattn._backends.native.program import Moving, Program, translate
+from jattn._backends.native.program import Differentiated, Program, translate
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape, sum_to
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
 from jattn._engine.device import Device
 from jattn._engine.kernel import Kernel, Takes
@@ -32,7 +32,7 @@ _TAKES = Takes(
 _GRADIENTS = ("q", "k", "v", "bias", "score_mod")
 
 
-def record() -> Kernel:
+def make_kernel() -> Kernel:
     return Kernel("native", "cpu", _TAKES, kernel.tile, forward, backward, _GRADIENTS, _limits)
 
 
@@ -45,7 +45,9 @@ def _limits(call: Call, device: Device) -> str | None:
         return reason
     try:
         translate(call)
-        translate(call, _moving(jax.tree.map(lambda x: _is_float(x) and _floats(x.shape), call)))
+        translate(
+            call, _differentiated(jax.tree.map(lambda x: _is_float(x) and _floats(x.shape), call))
+        )
     except Unsupported as error:
         return f"for each score, the mask or score_mod needs {error}, which it lacks"
     return None
@@ -61,16 +63,16 @@ def backward(
 ) -> Call:
     leaves, tree = jax.tree.flatten(call)
     rows = {"peak": peak, "total": total, "out": d_output, "d_total": d_total}
-    grid = grid_shape((call, rows), call.cells.rank)
-    moving = _moving(wanted)
-    program = translate(call, moving)
+    grid = grid_shape((call, rows), call.positions.rank)
+    differentiated = _differentiated(wanted)
+    program = translate(call, differentiated)
 
     def arrays(*tangents: Array) -> list[Array]:
         return [each.evaluate([*leaves, *tangents]) for each in program.gradients]
 
     # XLA computes the program's arrays from the leaves, so it also takes their gradients back.
-    zeros = [jnp.zeros(shape, leaves[i].dtype) for i, shape in moving]
-    likes, pull_back = jax.vjp(arrays, *varying_alike(zeros, leaves))
+    zeros = [jnp.zeros(shape, leaves[i].dtype) for i, shape in differentiated]
+    likes, pull_back = jax.vjp(arrays, *match_varying_axes(zeros, leaves))
     numbered = dict(enumerate(likes, len(program.arrays)))
     # One number for a whole row of scores gets a gradient per row, which keeps the sums short.
     results = _gradient_results(call, grid, wanted) | {
@@ -79,8 +81,8 @@ def backward(
     }
     found = _launch(call, program, rows, results)
     sums = [sum_to(found[number], x.shape) for number, x in numbered.items()]
-    gradients = pull_back(varying_alike(sums, leaves))
-    for (i, _), gradient in zip(moving, gradients, strict=True):
+    gradients = pull_back(match_varying_axes(sums, leaves))
+    for (i, _), gradient in zip(differentiated, gradients, strict=True):
         leaves[i] = gradient
     return jax.tree.unflatten(tree, leaves).replace(q=found["dq"], k=found["dk"], v=found["dv"])
 
@@ -90,7 +92,7 @@ def visits(call: Call, rows: Rows | None = None) -> Array:
 
     That is in the forward pass or, given its `rows`, in the backward pass.
     """
-    counts = {"visits": jax.ShapeDtypeStruct((*[1] * call.cells.rank, 2), jnp.int32)}
+    counts = {"visits": jax.ShapeDtypeStruct((*[1] * call.positions.rank, 2), jnp.int32)}
     if rows is None:
         return _launch(call, translate(call), {}, _row_results(call) | counts)["visits"].ravel()
     given = {"peak": rows.peak, "total": rows.total, "out": rows.output, "d_total": rows.total}
@@ -108,7 +110,7 @@ def _launch(call: Call, program: Program, given: Any, results: Any) -> dict[str 
     return kernel.launch(call, program, given, results)
 
 
-def _moving(wanted: Any) -> Moving:
+def _differentiated(wanted: Any) -> Differentiated:
     """The wanted leaves that the program differentiates."""
     others = jax.tree.map(lambda _: False, wanted)
     leaves = jax.tree.leaves(others.replace(bias=wanted.bias, score_mod=wanted.score_mod))

@@ -76,7 +76,7 @@ def launch(
     """
     if reason := missing():
         raise RuntimeError(reason)
-    rank = call.cells.rank
+    rank = call.positions.rank
     grid = grid_shape([call, results.get("dq")], rank)  # under `vmap`, a cotangent may have more
     _check(call, grid, program, given | results)
     layouts = {

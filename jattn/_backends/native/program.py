@@ -19,9 +19,9 @@ from jattn._backends.native.hoisted import Hoisted, Operand
 from jattn._backends.native.translate import Translator
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
-from jattn.masks._reading import read
+from jattn.masks._normal_form import sort_terms
 
-Moving = tuple[tuple[int, Shape], ...]
+Differentiated = tuple[tuple[int, Shape], ...]
 """Leaves of a call by their position, each with the shape of its gradient."""
 
 
@@ -43,26 +43,28 @@ class Program:
     gradients: list[Operand]  # what it adds to; of those and, after them, the moving ones' tangents
 
 
-def translate(call: Call, moving: Moving | None = None) -> Program:
+def translate(call: Call, differentiated: Differentiated | None = None) -> Program:
     """For the forward pass, or for a backward pass that also differentiates the `moving` leaves."""
     leaves, tree = jax.tree.flatten(call)
     types = tuple((x.shape, x.dtype) for x in leaves)
     widest = jax.dtypes.canonicalize_dtype(int)
-    return _translate(tree, types, call.cells.rank, call.in_order, moving, widest)
+    return _translate(tree, types, call.positions.rank, call.in_order, differentiated, widest)
 
 
 def _allowed(key: Array, call: Call) -> Array:
-    reading, cells = read(call.readable()), call.cells
-    terms = [reading.valid_keys(), reading.array()]
-    terms += [x.allows(cells) for x in (reading.segments, reading.rest) if x is not None]
-    if span := reading.span(cells):
+    sorted_terms, positions = sort_terms(call.readable()), call.positions
+    terms = [sorted_terms.valid_keys(), sorted_terms.array()]
+    terms += [
+        x.allows(positions) for x in (*sorted_terms.segments, sorted_terms.rest) if x is not None
+    ]
+    if span := sorted_terms.span(positions):
         terms += [span[0] <= key, key <= span[1]]
     return functools.reduce(jnp.logical_and, [x for x in terms if x is not None])
 
 
 def _factor(_: Array, call: Call) -> Array:
-    one = jnp.ones((1,) * call.cells.rank, jnp.float32)
-    factors = [] if call.dropout is None else [call.dropout.apply(one, call.cells)]
+    one = jnp.ones((1,) * call.positions.rank, jnp.float32)
+    factors = [] if call.dropout is None else [call.dropout.apply(one, call.positions)]
     factors += [] if call.v_scale is None else [call.v_scale]
     return functools.reduce(jnp.multiply, factors).astype(jnp.float32)
 
@@ -71,25 +73,25 @@ def _modified(score: Array, call: Call) -> Array:
     if call.k_scale is not None:
         score *= call.k_scale.astype(score.dtype)
     if call.score_mod is not None:
-        score = call.score_mod.modify(score, call.cells)
+        score = call.score_mod.modify(score, call.positions)
     return score if call.bias is None else score + call.bias.astype(score.dtype)
 
 
 @functools.lru_cache(maxsize=256)
 def _translate(
-    tree: Any, types: Any, rank: int, in_order: bool, moving: Moving | None, _: Any
+    tree: Any, types: Any, rank: int, in_order: bool, differentiated: Differentiated | None, _: Any
 ) -> Program:
     """The last argument keeps a trace with 64-bit types apart from one without."""
     translator, cell = Translator(rank), (1,) * rank
-    graph, count, positions = translator.graph, len(types), [i for i, _ in moving or ()]
-    tangents = [(shape, types[i][1]) for i, shape in moving or ()]
+    graph, count, positions = translator.graph, len(types), [i for i, _ in differentiated or ()]
+    tangents = [(shape, types[i][1]) for i, shape in differentiated or ()]
     leaves = [
         Hoisted(cell + shape[rank:], dtype, shape[:rank], frozenset([i]), tangent=i >= count)
         for i, (shape, dtype) in enumerate([*types, *tangents])
     ]
     call, score = jax.tree.unflatten(tree, leaves[:count]), np.full(cell, graph.add("score"))
     # The kernel counts the keys itself, so a step of decoding needs no flag for each slot.
-    key = np.full(cell, graph.add("key")) if in_order else call.cells.key
+    key = np.full(cell, graph.add("key")) if in_order else call.positions.key
 
     def trace(function: Callable[..., Any], *inputs: Any) -> list[int]:
         like = [
@@ -120,7 +122,7 @@ def _translate(
         stage(_modified, score, call.k_scale, call.score_mod, call.bias),
         stage(_factor, score, call.dropout, call.v_scale),
     )
-    if moving is not None and stages.modify:
+    if differentiated is not None and stages.modify:
         tangent = np.full(cell, graph.add("tangent", tangent=True))
         result, d_result = trace(linearized, score, tangent, *leaves)
         stages = stages._replace(modify=[result], gradient=_gradient(graph, d_result))

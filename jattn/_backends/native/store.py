@@ -13,7 +13,7 @@ from jax import Array
 from jax.interpreters import ad, mlir
 
 from jattn._backends.native import kernel
-from jattn._core.varying import varying_alike
+from jattn._core.varying import match_varying_axes
 from jattn._engine import sharding
 from jattn._engine.rules import new_primitive
 
@@ -31,7 +31,7 @@ def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
         or any(mesh.shape[name] > 1 for name in mesh.auto_axes)  # left beside manual ones
     ):
         return scatter(*arrays)
-    return _store_p.bind(*varying_alike(arrays), scatter=scatter)[0]
+    return _store_p.bind(*match_varying_axes(arrays), scatter=scatter)[0]
 
 
 def _in_place(stored: Array, new: Array, slots: Array) -> Array:
@@ -54,8 +54,8 @@ def _lower(platform: str, context: Any, *arrays: Any, scatter: Scatter) -> Any:
 
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:
     stored, new, slots = arrays
-    moving = tuple(map(ad.instantiate_zeros, tangents[:2]))
-    return jax.jvp(lambda *rows: [scatter(*rows, slots)], (stored, new), moving)
+    differentiated = tuple(map(ad.instantiate_zeros, tangents[:2]))
+    return jax.jvp(lambda *rows: [scatter(*rows, slots)], (stored, new), differentiated)
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:

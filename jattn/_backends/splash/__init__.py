@@ -16,7 +16,7 @@ from jattn._engine.kernel import Takes
 from jattn._engine.opaque import Opaque
 from jattn._engine.residuals import Passes
 from jattn.masks import _kinds as kinds
-from jattn.masks._reading import read
+from jattn.masks._normal_form import sort_terms
 from jattn.scores._kinds import CAPS, SoftCap
 
 # Shorter sequences fill too few blocks to keep its pipeline busy, so `auto` leaves them to XLA.
@@ -30,7 +30,7 @@ _TAKES = Takes(
 )
 
 
-def record() -> Opaque:
+def make_kernel() -> Opaque:
     interpret = interprets()
     return Opaque(
         "splash",
@@ -44,14 +44,17 @@ def record() -> Opaque:
     )
 
 
-def constants(backend: str, q_len: int, q_offset: Any, score_mod: Any) -> Constants:
+def constants(
+    backend: str | tuple[str, ...], q_len: int, q_offset: Any, score_mod: Any
+) -> Constants:
     """From a caller's own values."""
     offset = int(q_offset) if isinstance(q_offset, Integral) and q_offset else None
     parts, cap = [] if score_mod is None else list(score_mod.parts()), None
     if [type(each) for each in parts] == [SoftCap] and isinstance(parts[0].cap, float):
         cap = min(max(abs(parts[0].cap), CAPS[0]), CAPS[1])
-    long = backend == "auto" and not is_symbolic_dim(q_len) and q_len >= AUTO_LENGTH
-    if backend == "splash" or (long and target().platform == "tpu"):
+    names = backend if isinstance(backend, tuple) else (backend,)
+    long = "auto" in names and not is_symbolic_dim(q_len) and q_len >= AUTO_LENGTH
+    if "splash" in names or (long and target().platform == "tpu"):
         return Constants(offset, cap, interpret=interprets())
     return Constants(interpret=interprets())
 
@@ -63,7 +66,7 @@ def _device_refusal(device: Device) -> str | None:
 
 
 def _limits(call: Call) -> str | None:
-    reading = read(call.mask)
+    terms = sort_terms(call.mask)
     if jax.enable_x64.value:
         return "JAX cannot lower it in 64-bit mode (jax_enable_x64)"
     if not call.q.dtype == call.k.dtype == call.v.dtype:
@@ -72,7 +75,7 @@ def _limits(call: Call) -> str | None:
         return "it takes d_k and d_v up to 256"
     if call.precision not in (None, lax.Precision.DEFAULT, lax.Precision.HIGHEST):
         return "it takes only 'default' and 'highest' as precision"
-    if reading.arrays or any(x.shape[-4:-2] != (1, 1) for x in reading.valid):
+    if terms.arrays or any(x.shape[-4:-2] != (1, 1) for x in terms.valid):
         return "it takes a mask array only with one flag per example and key"
     if kinds.depends_on_position(call.mask) and call.known_offset is None:
         return "its causal, window and chunked masks need a Python int as q_offset, and no cache"

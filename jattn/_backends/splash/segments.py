@@ -8,7 +8,7 @@ from jax import Array
 
 from jattn._engine.call import Call
 from jattn.masks import _kinds as kinds
-from jattn.masks._reading import read
+from jattn.masks._normal_form import sort_terms
 
 
 class Band(NamedTuple):
@@ -35,7 +35,7 @@ class Segments(NamedTuple):
 def band_of(call: Call) -> Band:
     q_len, k_len = call.shape[-2:]
     left = right = kinds.UNBOUNDED * 2
-    for each in read(call.mask).intervals:
+    for each in sort_terms(call.mask).intervals:
         if isinstance(each, kinds.Window):
             left, right = min(left, each.left), min(right, each.right)
         elif isinstance(each, kinds.Chunked):  # its segment ids do the rest
@@ -58,11 +58,11 @@ def segments_of(call: Call, band: Band, always: bool) -> Segments:
         if isinstance(each, kinds.Segments):
             pairs.append((each.q_ids, each.k_ids))
         elif isinstance(each, kinds.Chunked):
-            pairs.append((call.cells.query // each.size, call.cells.key // each.size))
+            pairs.append((call.positions.query // each.size, call.positions.key // each.size))
         elif not isinstance(each, kinds.Window):
-            valid.append(rows(each.allows(call.cells), band.k_len))
+            valid.append(rows(each.allows(call.positions), band.k_len))
     labels = [jnp.hstack([rows(q, band.q_len), rows(k, band.k_len)]) for q, k in pairs]
-    everything = rows(jnp.zeros((1,) * call.cells.rank, jnp.int32), band.q_len + band.k_len)
+    everything = rows(jnp.zeros((1,) * call.positions.rank, jnp.int32), band.q_len + band.k_len)
     q_ids, k_ids = jnp.split(jax.vmap(_number)(labels) if labels else everything, [band.q_len], 1)
     for flags in valid:
         k_ids = jnp.where(flags, k_ids, -1)

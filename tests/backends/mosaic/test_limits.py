@@ -85,7 +85,7 @@ def test_the_functions_that_are_tested_use_every_operation():
 def test_it_needs_hopper_and_a_recent_jax(device, version, reason, monkeypatch):
     monkeypatch.delenv("JATTN_INTERPRET")
     monkeypatch.setattr(jax, "__version_info__", version)
-    assert re.search(reason, mosaic.record().refusal(call(), device))
+    assert re.search(reason, mosaic.make_kernel().refusal(call(), device))
 
 
 def test_the_interpreter_refuses_an_automatic_mesh():

@@ -11,9 +11,9 @@ import pytest
 from jattn._backends import native
 from jattn._backends.native import kernel
 from jattn._backends.native.program import translate
-from jattn._core.grid import Cells
+from jattn._core.grid import Positions
 from jattn._engine.call import Call
-from jattn._engine.kernel import Wanted
+from jattn._engine.kernel import GradientShape
 from jattn.masks import _kinds as kinds
 from jattn.scores._kinds import SoftCap
 
@@ -40,10 +40,10 @@ class Inputs(NamedTuple):
 
 def as_call(x, scale=SCALE):
     zero = jnp.zeros((1,) * x.q.ndim, jnp.int32)
-    cells, terms = Cells(zero, zero, zero), []
+    positions, terms = Positions(zero, zero, zero), []
     if x.first is not None:
         position = x.key_position[..., None, :]
-        cells = Cells(zero, x.last[..., None], jnp.maximum(position, 0))
+        positions = Positions(zero, x.last[..., None], jnp.maximum(position, 0))
         window = kinds.TracedWindow((x.last - x.first)[..., :1, None], zero)
         terms += [window, kinds.Padding(position != PADDING)]
     if x.q_segment is not None:
@@ -52,7 +52,9 @@ def as_call(x, scale=SCALE):
         terms.append(kinds.Dense(x.allowed))
     cap = None if x.cap is None else SoftCap(x.cap[..., None, None])
     qkv = x.q[..., None, :], x.k[..., None, :, :], x.v[..., None, :, :]
-    return Call(*qkv, cells, kinds.intersect(*terms), x.bias, cap, None, None, scale, None, None)
+    return Call(
+        *qkv, positions, kinds.intersect(*terms), x.bias, cap, None, None, scale, None, None
+    )
 
 
 def forward(x, scale=SCALE):
@@ -63,7 +65,7 @@ def forward(x, scale=SCALE):
 def backward(x, peak, total, d_out, d_total):
     call = as_call(x)
     keys = (*peak.shape[:-2], *call.k.shape[peak.ndim - 2 :])  # not summed over those who share K
-    wanted = jax.tree.map(lambda _: False, call).replace(k=Wanted(keys))
+    wanted = jax.tree.map(lambda _: False, call).replace(k=GradientShape(keys))
     rows = peak[..., None], total[..., None], d_out[..., None, :], d_total[..., None]
     found = native.backward(call, wanted, *rows)
     return found.q[..., 0, :], found.k[..., 0, :, :], found.v[..., 0, :, :]
@@ -277,7 +279,7 @@ def test_shapes_and_types_are_checked_before_memory_is_read():
     with pytest.raises(ValueError, match="expected v"):
         kernel.launch(call, program, {"v": call.v[..., :4, :]}, {})
     with pytest.raises(TypeError, match="int32"):
-        kernel.launch(call, program, {0: call.cells.query.astype(np.int16)}, {})
+        kernel.launch(call, program, {0: call.positions.query.astype(np.int16)}, {})
     with pytest.raises(ValueError, match="arrays that the program reads"):
         kernel.launch(call, program, {"q": call.q, "k": call.k, "v": call.v}, {})
 

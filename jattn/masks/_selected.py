@@ -1,0 +1,63 @@
+"""The mask that lists, for each block of queries, the blocks of keys that it reads."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jattn._core.checks import concrete
+from jattn._core.grid import Grid, Positions, batch_axes
+from jattn.masks._kinds import Mask
+
+
+class Selected(Mask):
+    public_name: ClassVar[str] = "selected"
+    has_entry_per_key: ClassVar[bool] = True
+    indices: Array  # [..., heads, blocks of queries, n]
+    q_block: int = struct.field(pytree_node=False)
+    k_block: int = struct.field(pytree_node=False)
+    # On the grid: each query's row of `indices`, and each key's block.
+    rows: Array | None = None
+    blocks: Array | None = None
+    q_len: int = struct.field(pytree_node=False, default=0)  # of the whole call
+
+    def on_grid(self, grid: Grid) -> Mask:
+        *batch, heads, rows, n = self.indices.shape
+        wanted = -(-grid.q_len // self.q_block)
+        if heads not in (1, grid.kv_heads, grid.heads) or rows != wanted:
+            raise ValueError(
+                f"selected's indices have shape {self.indices.shape}. With {grid.q_len} queries "
+                f"and q_block={self.q_block} they need [..., heads, {wanted}, n], where heads is "
+                f"{grid.heads}, {grid.kv_heads} (one for each key/value head) or 1."
+            )
+        leading = batch_axes("selected's indices", tuple(batch), grid.batch)
+        indices = grid.group_heads(self.indices.reshape(*leading, heads, rows, n), len(leading))
+        queries, keys = (jnp.arange(n, dtype=jnp.int32) for n in (grid.q_len, grid.k_len))
+        return self.replace(
+            indices=indices[..., None, None, :, :],
+            rows=grid.per_query("rows", queries // self.q_block),
+            blocks=grid.per_key("blocks", keys // self.k_block),
+            q_len=grid.q_len,
+        )
+
+    def of_rows(self, rows: Array) -> Array:
+        """[..., len(rows), 1, n]: the indices that serve the queries with these rows."""
+        indices = self.indices[..., 0, 0, :, :]
+        return jnp.take_along_axis(indices, rows, -2, mode="clip")[..., None, :]
+
+    def allows(self, positions: Positions) -> Array:
+        assert self.rows is not None and self.blocks is not None
+        return (self.of_rows(self.rows) == self.blocks[..., None]).any(-1)
+
+    def check_known(self, k_len: int) -> None:
+        known, count = concrete(self.indices), -(-k_len // self.k_block)
+        if known is not None and known.size and not -1 <= known.min() <= known.max() < count:
+            raise ValueError(
+                f"selected's indices must be -1 or name one of the {count} blocks of "
+                f"k_block={self.k_block} among {k_len} keys, got {known.min()} to {known.max()}."
+            )
+
+    def in_range(self, k_len: int) -> Iterator[Array]:
+        yield ((self.indices >= -1) & (self.indices < -(-k_len // self.k_block))).all((-3, -2, -1))
