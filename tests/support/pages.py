@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-NEEDS_PEERS = "# needs: peers"
+NEEDS_PEERS = '# This example needs the extra packages of `pip install ".[peers]"`.'
 
 
 def blocks(page):
