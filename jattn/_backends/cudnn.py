@@ -12,7 +12,7 @@ from jattn._engine.device import Device
 from jattn._engine.folded import fold, pad_axis, unfold
 from jattn._engine.kernel import Takes
 from jattn._engine.opaque import Opaque
-from jattn._engine.residuals import Passes
+from jattn._engine.residuals import SplitVjp
 from jattn.masks import _kinds as kinds
 from jattn.masks._normal_form import sort_terms
 
@@ -34,7 +34,7 @@ _TAKES = Takes(
 
 
 def make_kernel() -> Opaque:
-    passes = Passes(_attend, heads_axis=lambda rank: 2 if rank == 4 else 1)
+    passes = SplitVjp(_attend, heads_axis=lambda rank: 2 if rank == 4 else 1)
     return Opaque(
         "cudnn", PLATFORM, device_refusal, _TAKES, _limits, _wasteful, passes, splits_by_rule=True
     )

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.lax import PrecisionLike
 
-from jattn._backends import splash
+from jattn._backends.splash import backend as splash
 from jattn._core.checks import (
     INT32_MAX,
     Shape,

@@ -7,22 +7,26 @@ import jax
 
 from jattn._engine.sharding import mesh_of
 
-# For a GPU that is only compiled for, and so cannot be asked.
+# A GPU that is only compiled for cannot be asked, so it is known by its name.
 _CAPABILITIES = {
+    r"P100": 6.0,
     r"V100": 7.0,
-    r"T4": 7.5,
+    r"T4|RTX 20[6-8]0": 7.5,
     r"A100|A800|A30": 8.0,
-    r"A10G?|A40": 8.6,
-    r"L4|L40S?": 8.9,
+    r"A10G?|A40|RTX A\d{4}|RTX 30[5-9]0": 8.6,
+    r"L4|L40S?|Ada|RTX 40[5-9]0": 8.9,
     r"H100|H200|H800|H20|GH200": 9.0,
     r"G?B[123]00": 10.0,
+    r"RTX 50[5-9]0|RTX PRO \d{4}": 12.0,
 }
 
 
 class Device(NamedTuple):
     platform: str  # as JAX lowers for it: "cpu", "cuda", "rocm" or "tpu"
     kind: str
-    capability: float | None = None  # an NVIDIA GPU's compute capability, if it is known
+    # Of an NVIDIA GPU, if they are known:
+    capability: float | None = None
+    multiprocessors: int | None = None
 
 
 def target(arrays: Any = ()) -> Device:
@@ -36,11 +40,12 @@ def target(arrays: Any = ()) -> Device:
         if each.device_kind == kind and hasattr(each, "client"):
             if "cuda" not in each.client.platform_version.lower():
                 return Device("rocm", kind)
-            return Device("cuda", kind, float(each.compute_capability))
+            cores = getattr(each, "core_count", None)
+            return Device("cuda", kind, float(each.compute_capability), cores)
     if "AMD" in kind:
         return Device("rocm", kind)
     known = (n for names, n in _CAPABILITIES.items() if re.search(rf"\b({names})\b", kind))
-    return Device("cuda", kind, next(known, None))
+    return Device("cuda", kind, next(known, None), device.num_cores)
 
 
 def _default() -> Any:

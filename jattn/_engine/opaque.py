@@ -20,7 +20,7 @@ from jattn._engine import sharding, whole_rows
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device
 from jattn._engine.kernel import Takes
-from jattn._engine.residuals import Passes, inputs_of
+from jattn._engine.residuals import SplitVjp, inputs_of
 from jattn._engine.rules import new_primitive
 
 Arrays = Sequence[Array]
@@ -47,7 +47,7 @@ class Opaque:
     takes: Takes
     limits: Callable[[Call], str | None]
     drawback: Callable[[Call], str | None]
-    passes: Passes
+    passes: SplitVjp
     splits_by_rule: bool
     loops: Backend | None = None
 

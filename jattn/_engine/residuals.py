@@ -27,7 +27,7 @@ def pull_back(attend: Callable[[Call], Array], call: Call) -> tuple[Array, Any]:
     return jax.vjp(lambda inputs: attend(call.replace(**inputs)), inputs_of(call))
 
 
-class Passes(NamedTuple):
+class SplitVjp(NamedTuple):
     """Attributes:
     attend: the output on the grid, from a call whose inputs are whole along the batch axes.
     heads_axis: where the heads lie in a saved array of some rank. The examples come first.

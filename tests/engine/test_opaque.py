@@ -7,7 +7,7 @@ import pytest
 
 import jattn
 from jattn import masks
-from jattn._backends import splash as splash_backend
+from jattn._backends.splash import backend as splash_backend
 from tests.support import oracle
 from tests.support.cudnn_stand_ins import pretend_installed
 from tests.support.problems import normal

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jattn._backends.mosaic import plan
 from jattn._backends.mosaic.formula import Formula
 from jattn._backends.mosaic.launch import launch
-from jattn._backends.mosaic.sweep import Arrays, Given, State, Sweep, Tile
+from jattn._backends.mosaic.spec import Arrays, Given, KernelSpec, State, Tile
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
 from jattn._engine.call import Call
@@ -38,19 +38,19 @@ def backward(
     keys = [call.k[..., 0, :, :], call.v[..., 0, :, :]]
     found: dict[str, Array] = {}
 
-    def sweep(name: str, of: Sequence[str], shape: Shape, **rest: Any) -> Sweep:
+    def spec(name: str, of: Sequence[str], shape: Shape, **rest: Any) -> KernelSpec:
         weigh, finish = partial(_weigh, of), partial(_finish, of, call.scale)
         blocks, summed = plan.blocks(name, call, formula), [int(each == "v") for each in of]
-        return Sweep(name, blocks, shape, formula.program(), weigh, finish, summed, **rest)
+        return KernelSpec(name, blocks, shape, formula.program(), weigh, finish, summed, **rest)
 
     if wanted.q:
-        dq = sweep("dq", "q", (*outer, group, q_len, k_len), fills=(0, jnp.nan), backwards=True)
-        table, spoiled = plan.table("dq", call, dq.blocks), plan.not_finite(call, call.k)
-        (result,), _ = launch(dq, Given(queries, keys, inputs, table, spoiled), interpret)
+        dq = spec("dq", "q", (*outer, group, q_len, k_len), fills=(0, jnp.nan), backwards=True)
+        table, maybe_nan_keys = plan.table("dq", call, dq.blocks), plan.not_finite(call, call.k)
+        (result,), _ = launch(dq, Given(queries, keys, inputs, table, maybe_nan_keys), interpret)
         found["q"] = result[0, ..., None, :]
 
     for of in plan.together([name for name in "kv" if getattr(wanted, name)], call):
-        dkv = sweep("dkv", of, (*outer, 1, k_len, q_len), fills=(0, 0), repeats=group)
+        dkv = spec("dkv", of, (*outer, 1, k_len, q_len), fills=(0, 0), repeats=group)
         table = plan.table("dkv", call, dkv.blocks).mT
         empty = (total == 0).mT if "allowed" in formula.results else None
         given = Given(keys, queries, [x.mT for x in inputs], table, empty)

@@ -10,7 +10,7 @@ WARPGROUP_ROWS = 64  # of one tensor-core product
 SHARED_BYTES = 226 * 2**10  # a block's limit, less 1 KiB for barriers
 REGISTER_COLUMNS = 384  # of 64 rows of float32, which is 192 of a thread's 232 registers
 WIDEST_SUMS = 256  # for one kernel to sum both dk and dv
-MULTIPROCESSORS = 132
+H100_MULTIPROCESSORS = 132  # assumed when the device does not say, as in the interpreter
 
 
 class Blocks(NamedTuple):
@@ -60,14 +60,15 @@ def fits(name: str, d_k: int, d_v: int, blocks: Blocks) -> bool:
     return columns <= REGISTER_COLUMNS and blocks.bytes(held, (d_k, d_v)) <= SHARED_BYTES
 
 
-def key_splits(blocks: int, steps: int) -> int:
+def key_splits(blocks: int, steps: int, multiprocessors: int | None) -> int:
     """Into how many parts to cut each block's steps, so that the last wave ends soonest."""
+    wave = multiprocessors or H100_MULTIPROCESSORS
     start_and_end = 2  # what filling the pipeline and storing a result cost, in steps
 
     def duration(splits: int) -> int:
-        return -(-blocks * splits // MULTIPROCESSORS) * (-(-steps // splits) + start_and_end)
+        return -(-blocks * splits // wave) * (-(-steps // splits) + start_and_end)
 
-    return min(range(1, min(steps, MULTIPROCESSORS) + 1), key=duration)
+    return min(range(1, min(steps, wave) + 1), key=duration)
 
 
 def _settings() -> dict[str, Blocks]:

@@ -10,8 +10,9 @@ from jattn._backends.mosaic.blocks import key_splits
 from jattn._backends.mosaic.formula import Formula
 from jattn._backends.mosaic.launch import launch
 from jattn._backends.mosaic.pipeline import along_rows
-from jattn._backends.mosaic.sweep import Arrays, Given, State, Sweep, Tile
+from jattn._backends.mosaic.spec import Arrays, Given, KernelSpec, State, Tile
 from jattn._engine.call import Call
+from jattn._engine.device import target
 from jattn._engine.rows import Rows, finite, nonzero
 
 
@@ -26,8 +27,12 @@ def forward(interpret: bool, call: Call) -> Rows:
         rows = group * q_len
         q = _fold(q, group, q_len)
         inputs = [x if x.shape[-3:-1] == (1, 1) else _fold(x, group, q_len) for x in inputs]
-        splits = key_splits(math.prod(leading) * -(-rows // blocks.held), -(-k_len // blocks.step))
-    sweep = Sweep(
+        thread_blocks, steps = (
+            math.prod(leading) * -(-rows // blocks.held),
+            -(-k_len // blocks.step),
+        )
+        splits = key_splits(thread_blocks, steps, target(call).multiprocessors)
+    spec = KernelSpec(
         name,
         blocks,
         (*leading, rows, k_len),
@@ -35,15 +40,15 @@ def forward(interpret: bool, call: Call) -> Rows:
         _weigh,
         _finish,
         summed=(1,),
-        fills=(jnp.nan, 0),  # a query that does read a spoiled key still gets NaN
+        fills=(jnp.nan, 0),  # a query that does read a flagged key still gets NaN
         running=(-jnp.inf, 0),
         splits=splits,
         backwards=True,
     )
     keys = [call.k[..., 0, :, :], call.v[..., 0, :, :]]
-    spoiled = plan.unread_keys(call) if name == "decode" else plan.not_finite(call, call.v)
-    given = Given([q], keys, inputs, plan.table(name, call, blocks), spoiled)
-    (output,), (peak, total) = launch(sweep, given, interpret)
+    maybe_nan_keys = plan.unread_keys(call) if name == "decode" else plan.not_finite(call, call.v)
+    given = Given([q], keys, inputs, plan.table(name, call, blocks), maybe_nan_keys)
+    (output,), (peak, total) = launch(spec, given, interpret)
     output, peak, total = _merge(output, peak, total)
     shape = (*call.shape[:-1], 1)
     return Rows(output.reshape(*shape, output.shape[-1]), peak.reshape(shape), total.reshape(shape))

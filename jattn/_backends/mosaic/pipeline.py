@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jattn._backends.mosaic.blocks import WARPGROUP_ROWS as ROWS
 from jattn._backends.mosaic.layout import Flat, unravel
-from jattn._backends.mosaic.sweep import Arrays, Operands, State, Sweep, Tile
+from jattn._backends.mosaic.spec import Arrays, KernelSpec, Operands, State, Tile
 
 TILE = plgpu.Layout.WGMMA
 LAYOUTS = {(0,): TILE.reduce(1), (1,): TILE.reduce(0), (0, 1): TILE}  # by the axes that vary
@@ -33,28 +33,28 @@ class Scratch(NamedTuple):
 
 
 class Block:
-    def __init__(self, sweep: Sweep, operands: Operands, results: State, scratch: Scratch):
-        self.sweep, self.operands, self.results, self.scratch = sweep, operands, results, scratch
+    def __init__(self, spec: KernelSpec, operands: Operands, results: State, scratch: Scratch):
+        self.spec, self.operands, self.results, self.scratch = spec, operands, results, scratch
         self.warpgroup = lax.axis_index("warpgroup")
-        block, tiles = lax.axis_index("block"), sweep.grid[-1]
-        split, *self.place, tile = unravel(block, sweep.grid)
-        tile = tiles - 1 - tile if sweep.backwards else tile
+        block, tiles = lax.axis_index("block"), spec.grid[-1]
+        split, *self.place, tile = unravel(block, spec.grid)
+        tile = tiles - 1 - tile if spec.backwards else tile
         self.result_index = lax.div(block, jnp.int32(tiles))
-        self.rows = _slice(tile * sweep.blocks.warpgroups + self.warpgroup, ROWS)
+        self.rows = _slice(tile * spec.blocks.warpgroups + self.warpgroup, ROWS)
 
         self.table_row = operands.order.index([*self.place, tile])
         self.full, needed = (operands.counts.data[self.table_row, i] for i in (0, 1))
-        self.first, last = (lax.div(needed * (split + i), jnp.int32(sweep.splits)) for i in (0, 1))
-        self.steps = (last - self.first) * sweep.repeats
+        self.first, last = (lax.div(needed * (split + i), jnp.int32(spec.splits)) for i in (0, 1))
+        self.steps = (last - self.first) * spec.repeats
 
     def run(self) -> None:
-        streamed = [*self.operands.streamed, *(self.operands.inputs[i] for i in self.sweep.staged)]
+        streamed = [*self.operands.streamed, *(self.operands.inputs[i] for i in self.spec.staged)]
         plgpu.emit_pipeline_warp_specialized(
             self.step,  # type: ignore[arg-type]
             grid=(self.steps,),
-            in_specs=[self.spec(x) for x in streamed],
-            max_concurrent_steps=self.sweep.blocks.stages,
-            num_compute_wgs=self.sweep.blocks.warpgroups,
+            in_specs=[self.block_spec(x) for x in streamed],
+            max_concurrent_steps=self.spec.blocks.stages,
+            num_compute_wgs=self.spec.blocks.warpgroups,
             memory_registers=FETCHING_REGISTERS,
             wg_axis="warpgroup",
             compute_context=self.compute,
@@ -62,24 +62,24 @@ class Block:
 
     def locate(self, step: Array) -> tuple[list[Array], Array, Array]:
         """A step's place in the leading axes, its tile of columns, and whether that is partial."""
-        visit, repeat = (op(step, jnp.int32(self.sweep.repeats)) for op in (lax.div, lax.rem))
+        visit, repeat = (op(step, jnp.int32(self.spec.repeats)) for op in (lax.div, lax.rem))
         visit += self.first
         place = [*self.place[:-1], self.place[-1] + repeat]
         return place, self.operands.order.data[self.table_row, visit], visit >= self.full
 
-    def spec(self, x: Flat) -> Any:
+    def block_spec(self, x: Flat) -> Any:
         width = x.data.shape[2:]
 
         def index(step: Array) -> tuple[Array, ...]:
             place, column, _ = self.locate(step)
             return (x.index(place), column, *(jnp.int32(0) for _ in width))
 
-        shape = (None, self.sweep.blocks.step, *width)
+        shape = (None, self.spec.blocks.step, *width)
         transforms = SWIZZLED if width else ()
         return plgpu.BlockSpec(shape, index, transforms=transforms, oob_fill_mode=ZEROS)  # type: ignore[call-arg]
 
     def compute(self, steps: Callable[[State], State]) -> None:
-        sweep, operands = self.sweep, self.operands
+        spec, operands = self.spec, self.operands
         self.buffers = [x.at[self.warpgroup] for x in self.scratch.held]
         arrived = self.scratch.arrived.at[self.warpgroup]
         for x, buffer in zip(operands.held, self.buffers, strict=False):
@@ -88,29 +88,29 @@ class Block:
         self.constant_inputs = {
             i: self.load(i, self.place, None)
             for i, x in enumerate(operands.inputs)
-            if 1 not in sweep.axes[i] and (sweep.repeats == 1 or x.leading[-1] == 1)
+            if 1 not in spec.axes[i] and (spec.repeats == 1 or x.leading[-1] == 1)
         }
         state = State(
             [_full((ROWS, x.shape[-1]), 0, TILE) for x in self.results.sums],
-            [_full((ROWS,), x, LAYOUTS[0,]) for x in sweep.running],
+            [_full((ROWS,), x, LAYOUTS[0,]) for x in spec.running],
         )
         plgpu.barrier_wait(arrived)
         pl.when(self.warpgroup == 1)(self.meet)
         state = steps(state)
         pl.when(self.warpgroup == 0)(self.meet)
-        self.store(sweep.finish(state))
+        self.store(spec.finish(state))
 
     def meet(self) -> None:
-        if self.sweep.blocks.warpgroups > 1:
+        if self.spec.blocks.warpgroups > 1:
             plgpu.barrier_arrive(self.scratch.turn)
             plgpu.barrier_wait(self.scratch.turn)
 
     def step(self, indices: Sequence[Array], *arguments: Any) -> State:
-        sweep, (*buffers, state) = self.sweep, arguments
+        spec, (*buffers, state) = self.spec, arguments
         count = len(self.operands.streamed)
-        streamed, staged = buffers[:count], dict(zip(sweep.staged, buffers[count:], strict=True))
+        streamed, staged = buffers[:count], dict(zip(spec.staged, buffers[count:], strict=True))
         place, column, partial = self.locate(indices[0])
-        if self.operands.spoiled is not None:
+        if self.operands.maybe_nan_keys is not None:
             # The second warpgroup starts this step only after the first has met it, just below.
             pl.when(partial & (self.warpgroup == 0))(lambda: self.clean(streamed, place, column))
 
@@ -120,7 +120,7 @@ class Block:
             self.meet()
             return [product[...] for product in products]
 
-        shape = (ROWS, sweep.blocks.step)
+        shape = (ROWS, spec.blocks.step)
         products = pl.run_scoped(
             multiply, *(plgpu.ACC(shape, jnp.float32) for _ in self.operands.held)
         )
@@ -132,23 +132,23 @@ class Block:
                 value = _load(staged[index], (1,))
             else:
                 value = self.load(index, place, column)
-            if (axes := sweep.axes[index]) != (0, 1):
+            if (axes := spec.axes[index]) != (0, 1):
                 value = plgpu.layout_cast(lax.broadcast_in_dim(value, shape, axes), TILE)
             return value != 0 if boolean else value
 
         def weigh(masked: bool) -> tuple[Arrays, State]:
-            value = sweep.program.on_tile(
+            value = spec.program.on_tile(
                 score=lambda: products[0], input=read, number=functools.partial(_spread, shape)
             )
-            allowed = value("allowed") if masked and "allowed" in sweep.program.results else None
-            if masked and sweep.columns % sweep.blocks.step:
+            allowed = value("allowed") if masked and "allowed" in spec.program.results else None
+            if masked and spec.columns % spec.blocks.step:
                 offset = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=TILE)
-                exists = offset < sweep.columns - column * sweep.blocks.step
+                exists = offset < spec.columns - column * spec.blocks.step
                 allowed = exists if allowed is None else allowed & exists
-            weights, new = sweep.weigh(Tile(products, sweep.program, value, allowed), state)
+            weights, new = spec.weigh(Tile(products, spec.program, value, allowed), state)
             return [x.astype(streamed[0].dtype) for x in weights], new
 
-        if "allowed" in sweep.program.results or sweep.columns % sweep.blocks.step:
+        if "allowed" in spec.program.results or spec.columns % spec.blocks.step:
             weights, state = lax.cond(partial, lambda: weigh(True), lambda: weigh(False))
         else:
             weights, state = weigh(False)
@@ -157,31 +157,33 @@ class Block:
         self.meet()
 
         def add(sums: Sequence[Any]) -> None:
-            for total, weight, i in zip(sums, weights, sweep.summed, strict=True):
+            for total, weight, i in zip(sums, weights, spec.summed, strict=True):
                 plgpu.wgmma(total, weight, streamed[i])
 
         # run_state waits for the products, so the helper may then release the tiles.
         return state._replace(sums=pl.run_state(add)([plgpu.ACC.init(x) for x in state.sums]))
 
     def load(self, i: int, place: Sequence[Array], column: Any) -> Array:
-        x, axes = self.operands.inputs[i], self.sweep.axes[i]
+        x, axes = self.operands.inputs[i], self.spec.axes[i]
         if not axes:
             return x.data[x.index(place)]
-        cuts = [_slice(column, self.sweep.blocks.step) if axis else self.rows for axis in axes]
+        cuts = [_slice(column, self.spec.blocks.step) if axis else self.rows for axis in axes]
         return _load(x.data.at[x.index(place), *cuts], axes)
 
     def clean(self, streamed: Sequence[Any], place: Sequence[Array], column: Array) -> None:
-        """Overwrite what is spoiled in the streamed tiles, as a weight of 0 times NaN is NaN."""
-        assert self.operands.spoiled is not None
-        spoiled, tiles = self.operands.spoiled
-        parts = self.sweep.blocks.step // ROWS
+        """Overwrite the flagged rows of the streamed tiles, as a weight of 0 times NaN is NaN."""
+        assert self.operands.maybe_nan_keys is not None
+        maybe_nan_keys, tiles = self.operands.maybe_nan_keys
+        parts = self.spec.blocks.step // ROWS
 
         @pl.when(tiles.data[tiles.index(place), column] != 0)
         def _() -> None:
             for part in range(parts):
-                flags = spoiled.data.at[spoiled.index(place), _slice(column * parts + part, ROWS)]
+                flags = maybe_nan_keys.data.at[
+                    maybe_nan_keys.index(place), _slice(column * parts + part, ROWS)
+                ]
                 flags = _load(flags, (0,))
-                for buffer, fill in zip(streamed, self.sweep.fills, strict=True):
+                for buffer, fill in zip(streamed, self.spec.fills, strict=True):
                     for start in range(0, buffer.shape[1], 64):
                         piece = buffer.at[pl.ds(part * ROWS, ROWS), pl.ds(start, 64)]
                         x = plgpu.layout_cast(piece[...], TILE)

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jattn._backends.mosaic import OLDEST_INTERPRETER
+from jattn._backends.mosaic.backend import OLDEST_INTERPRETER
 
 
 @pytest.fixture(autouse=True)

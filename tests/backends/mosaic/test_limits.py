@@ -10,7 +10,7 @@ import pytest
 
 import jattn
 from jattn import masks, scores
-from jattn._backends import mosaic
+from jattn._backends.mosaic import backend as mosaic
 from jattn._backends.mosaic import blocks
 from jattn._backends.mosaic.formula import Formula
 from jattn._backends.mosaic.operations import OPERATIONS, UNCHANGED
@@ -121,6 +121,7 @@ def test_the_blocks_can_be_set_from_outside(monkeypatch):
 
 
 def test_decoding_splits_the_keys_only_to_fill_the_multiprocessors():
-    assert blocks.key_splits(blocks=8, steps=256) == 16
-    assert blocks.key_splits(blocks=132, steps=256) == 1
-    assert blocks.key_splits(blocks=8, steps=1) == 1
+    assert blocks.key_splits(blocks=8, steps=256, multiprocessors=132) == 16
+    assert blocks.key_splits(blocks=132, steps=256, multiprocessors=132) == 1
+    assert blocks.key_splits(blocks=8, steps=1, multiprocessors=132) == 1
+    assert blocks.key_splits(blocks=8, steps=252, multiprocessors=114) == 14  # an H100 PCIe

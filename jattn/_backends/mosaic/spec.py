@@ -39,7 +39,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sweep:
+class KernelSpec:
     name: str
     blocks: Blocks
     shape: Shape  # [*leading, rows, columns]: rows are held, and columns streamed
@@ -47,7 +47,7 @@ class Sweep:
     weigh: Callable[[Tile, State], tuple[Arrays, State]]
     finish: Callable[[State], State]
     summed: Sequence[int]  # the streamed matrix that each weight applies to
-    fills: Sequence[float]  # what a spoiled column's vector in each streamed matrix is set to
+    fills: Sequence[float]  # what replaces a flagged column in each streamed matrix
     running: Sequence[float] = ()  # the first values of State.running
     repeats: int = 1  # the size of the last leading axis, if a block walks along it
     splits: int = 1  # how many blocks share one row's steps
@@ -67,13 +67,13 @@ class Sweep:
 
 
 class Given(NamedTuple):
-    """A sweep's arrays. Each starts with its leading axes, and may have size 1 along any."""
+    """A kernel's arrays. Each starts with its leading axes, and may have size 1 along any."""
 
     held: Arrays  # [rows, width]
     streamed: Arrays  # [columns, width]
     inputs: Arrays  # the program's: [rows or 1, columns or 1]
     table: Array
-    spoiled: Array | None  # [1, columns]: which may hold NaN without being read
+    maybe_nan_keys: Array | None  # [1, columns]: which may hold NaN without being read
 
 
 class Operands(NamedTuple):
@@ -84,27 +84,29 @@ class Operands(NamedTuple):
     inputs: Sequence[Flat]
     order: Flat
     counts: Flat  # of full tiles, and of all that are needed
-    spoiled: tuple[Flat, Flat] | None  # by column, and by tile
+    maybe_nan_keys: tuple[Flat, Flat] | None  # by column, and by tile
 
 
-def arrange(sweep: Sweep, given: Given) -> Operands:
-    blocks, rank, table = sweep.blocks, len(sweep.shape) - 2, given.table
-    rows, columns = sweep.grid[-1] * blocks.held, round_up(sweep.columns, blocks.step)
-    if columns > sweep.columns:  # the last tile's spare columns must be masked
+def arrange(spec: KernelSpec, given: Given) -> Operands:
+    blocks, rank, table = spec.blocks, len(spec.shape) - 2, given.table
+    rows, columns = spec.grid[-1] * blocks.held, round_up(spec.columns, blocks.step)
+    if columns > spec.columns:  # the last tile's spare columns must be masked
         last = jnp.minimum(table[..., -1:], PARTIAL)
         table = jnp.concatenate([table[..., :-1], last], -1)
     order, *counts = visiting_order(table)
-    spoiled = None
-    if given.spoiled is not None:
-        flags = jnp.broadcast_to(given.spoiled, (*given.spoiled.shape[:-1], sweep.columns))
+    maybe_nan_keys = None
+    if given.maybe_nan_keys is not None:
+        flags = jnp.broadcast_to(
+            given.maybe_nan_keys, (*given.maybe_nan_keys.shape[:-1], spec.columns)
+        )
         flags = pad_to(flags[..., 0, :].astype(jnp.int32), columns)
         by_tile = flags.reshape(*flags.shape[:-1], -1, blocks.step).max(-1)
-        spoiled = Flat.of(flags, rank), Flat.of(by_tile, rank)
+        maybe_nan_keys = Flat.of(flags, rank), Flat.of(by_tile, rank)
     return Operands(
         [matrix(x, blocks.held) for x in given.held],
         [matrix(x, blocks.step) for x in given.streamed],
         [per_score(x, rows, columns) for x in given.inputs],
         Flat.of(order, rank + 1),
         Flat.of(jnp.stack(counts, -1), rank + 1),
-        spoiled,
+        maybe_nan_keys,
     )

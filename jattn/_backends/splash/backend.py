@@ -1,0 +1,96 @@
+"""Which calls splash attention takes. `adapter.py` calls it."""
+
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.export import is_symbolic_dim
+
+from jattn._engine.call import Call
+from jattn._engine.constants import Constants, interprets
+from jattn._engine.device import Device, target
+from jattn._engine.kernel import Takes
+from jattn._engine.opaque import Opaque
+from jattn._engine.residuals import SplitVjp
+from jattn.masks import _kinds as kinds
+from jattn.masks._normal_form import sort_terms
+from jattn.scores._kinds import CAPS, SoftCap
+
+# Shorter sequences fill too few blocks to keep its pipeline busy, so `auto` leaves them to XLA.
+AUTO_LENGTH = 1024
+
+_TAKES = Takes(
+    dtypes=(jnp.bfloat16, jnp.float32),
+    masks=(kinds.Window, kinds.Chunked, kinds.Lengths, kinds.Padding, kinds.Dense, kinds.Segments),
+    modifiers=(SoftCap,),
+    options=("sinks",),
+)
+
+
+def make_kernel() -> Opaque:
+    interpret = interprets()
+    return Opaque(
+        "splash",
+        None if interpret else "tpu",
+        (lambda device: None) if interpret else _device_refusal,
+        _TAKES,
+        _limits,
+        _too_short,
+        SplitVjp(partial(_attend, interpret), heads_axis=lambda rank: 1),
+        splits_by_rule=False,  # a TPU's compiler fails on `custom_partitioning`
+    )
+
+
+def constants(
+    backend: str | tuple[str, ...], q_len: int, q_offset: Any, score_mod: Any
+) -> Constants:
+    """From a caller's own values."""
+    offset = int(q_offset) if isinstance(q_offset, Integral) and q_offset else None
+    parts, cap = [] if score_mod is None else list(score_mod.parts()), None
+    if [type(each) for each in parts] == [SoftCap] and isinstance(parts[0].cap, float):
+        cap = min(max(abs(parts[0].cap), CAPS[0]), CAPS[1])
+    names = backend if isinstance(backend, tuple) else (backend,)
+    long = "auto" in names and not is_symbolic_dim(q_len) and q_len >= AUTO_LENGTH
+    if "splash" in names or (long and target().platform == "tpu"):
+        return Constants(offset, cap, interpret=interprets())
+    return Constants(interpret=interprets())
+
+
+def _device_refusal(device: Device) -> str | None:
+    if device.platform != "tpu" or device.kind in ("TPU v2", "TPU v3"):
+        return "it needs a TPU, v4 or later, or JATTN_INTERPRET=1"
+    return None
+
+
+def _limits(call: Call) -> str | None:
+    terms = sort_terms(call.mask)
+    if jax.enable_x64.value:
+        return "JAX cannot lower it in 64-bit mode (jax_enable_x64)"
+    if not call.q.dtype == call.k.dtype == call.v.dtype:
+        return "it takes q, k and v all in bfloat16 or all in float32"
+    if max(call.q.shape[-1], call.v.shape[-1]) > 256:
+        return "it takes d_k and d_v up to 256"
+    if call.precision not in (None, lax.Precision.DEFAULT, lax.Precision.HIGHEST):
+        return "it takes only 'default' and 'highest' as precision"
+    if terms.arrays or any(x.shape[-4:-2] != (1, 1) for x in terms.valid):
+        return "it takes a mask array only with one flag per example and key"
+    if kinds.depends_on_position(call.mask) and call.known_offset is None:
+        return "its causal, window and chunked masks need a Python int as q_offset, and no cache"
+    if call.score_mod is not None and call.constants.cap is None:
+        return "it takes one soft_cap, of a Python number"
+    return None
+
+
+def _too_short(call: Call) -> str | None:
+    if min(call.shape[-2:]) < AUTO_LENGTH:
+        return f"auto takes it from {AUTO_LENGTH} queries and keys"
+    return None
+
+
+def _attend(interpret: bool, call: Call) -> Array:
+    from jattn._backends.splash import adapter  # importing Pallas takes a while
+
+    return adapter.attend(call, interpret)
