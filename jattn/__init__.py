@@ -6,9 +6,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jattn import _moved, masks, parallel, positions, rope, scores
+from jattn._core.statistics import Statistics
 from jattn._dispatch.attention import attention
 from jattn._dispatch.explain import Explanation, explain
 from jattn._dispatch.merge import merge_attention
+from jattn._dispatch.statistics import statistics
 from jattn._layer.inputs import ProjectedContext
 from jattn._layer.matrices import trace
 from jattn._layer.trace import Trace
@@ -38,6 +40,7 @@ __all__ = [
     "MultiHeadAttention",
     "ProjectedContext",
     "Rope",
+    "Statistics",
     "Trace",
     "attention",
     "attention_scores",
@@ -55,6 +58,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "scores",
     "split_heads",
+    "statistics",
     "trace",
 ]
 

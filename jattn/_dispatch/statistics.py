@@ -1,0 +1,174 @@
+"""`statistics`: check the arguments, pick a backend, and take its answer off the grid."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from jattn._backends import reference
+from jattn._core.checks import as_array, check_count
+from jattn._core.statistics import Request, Statistics, from_weights
+from jattn._dispatch import choice
+from jattn._dispatch.attention import attend, off_grid
+from jattn._dispatch.options import Options, length_of, queries_of
+from jattn._engine import sharding
+from jattn._engine.call import Call
+from jattn._engine.device import target
+from jattn._engine.online import Tiled
+from jattn._engine.rows import finish
+from jattn.masks._kinds import Mask
+from jattn.scores import ScoreMod
+
+
+def statistics(
+    q: ArrayLike,
+    k: ArrayLike,
+    *,
+    top: int = 8,
+    map_size: int = 256,
+    mask: Mask | ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    score_mod: ScoreMod | None = None,
+    sinks: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    q_offset: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    backend: str | tuple[str, ...] = "auto",
+) -> Statistics:
+    """Summarize the weights of `attention`, in memory linear in length.
+
+    Args:
+        q: [..., heads, q_len, d_k].
+        k: [..., kv_heads, k_len, d_k].
+        top: how many keys to list for each query.
+        map_size: the most rows and columns that `weight_map` may have.
+        backend: "auto", "reference", "tiled" or "native", or a tuple of names to try in turn.
+
+    The other arguments are those of `attention`.
+
+    >>> q = jnp.ones((2, 8, 1000, 64))
+    >>> found = statistics(q, q, mask=jattn.masks.causal(), top=3, map_size=100)
+    >>> found.entropy.shape, found.top_keys.shape, found.weight_map.shape
+    ((2, 8, 1000), (2, 8, 1000, 3), (2, 8, 100, 100))
+    """
+    q, k = as_array("q", q), as_array("k", k)
+    options = Options.of(
+        queries_of(q),
+        length_of(k),
+        mask=mask,
+        bias=bias,
+        score_mod=score_mod,
+        sinks=sinks,
+        scale=scale,
+        q_offset=q_offset,
+        precision=precision,
+        backend=backend,
+    )
+    return statistics_of(q, k, options, top, map_size)
+
+
+def statistics_of(q: Array, k: Array, options: Options, top: int, map_size: int) -> Statistics:
+    """`statistics`, with the options already checked. Dropout among them has no effect."""
+    return _statistics(q, k, options, *_checked_sizes(top, map_size))
+
+
+def attend_with_statistics(
+    q: Array, k: Array, v: Array, options: Options, top: int, map_size: int
+) -> tuple[Any, Statistics]:
+    """What `attend` returns, and the statistics, which start from that call's forward pass.
+
+    Here `backend` names what attends. If that has no pass for statistics, the loops do it.
+    """
+    return _attend_with_statistics(q, k, v, options, *_checked_sizes(top, map_size))
+
+
+def _checked_sizes(top: Any, map_size: Any) -> tuple[int, int]:
+    check_count("top", top)
+    check_count("map_size", map_size)
+    return int(top), int(map_size)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _statistics(q: Array, k: Array, options: Options, top: int, map_size: int) -> Statistics:
+    q, k, options = lax.stop_gradient((q, k, options.replace(rng=None, return_lse=False)))
+    with sharding.on_mesh_of((q, k, options)):
+        call = options.replace(v_scale=options.k_scale).on_grid(q, k, k)
+        request = Request.of(call.shape, top, map_size)
+        if 0 in call.shape:
+            return _nothing(call, request)
+        found = sharding.on_shards(lambda x: _dense(*x), (call, request), call.positions.rank)
+        return _off_grid(found, call, request, options)
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _attend_with_statistics(
+    q: Array, k: Array, v: Array, options: Options, top: int, map_size: int
+) -> tuple[Any, Statistics]:
+    with sharding.on_mesh_of((q, k, v, options)):
+        call = options.on_grid(q, k, v)
+        empty = 0 in (*call.shape, v.shape[-1])
+        backend = None if empty else choice.choose(options.backend, call, target(call)).backend
+        if not isinstance(backend, Tiled):  # it has no rows to start from
+            others = options.replace(backend="reference" if backend is reference else "auto")
+            return attend(q, k, v, options), _statistics(q, k, others, top, map_size)
+
+        def run(share: tuple[Call, Request]) -> tuple[Any, Statistics]:
+            call, request = share
+            rows = backend.rows(call.replace(sinks=None, with_lse=False))
+            peak = lax.stop_gradient(jnp.where(rows.total == 0, -jnp.inf, rows.peak))
+            found = _dense(lax.stop_gradient(call.replace(dropout=None)), request)
+            return finish(rows, call), found.replace(max_score=peak)
+
+        request = Request.of(call.shape, top, map_size)
+        output, found = sharding.on_shards(run, (call, request), call.positions.rank)
+        return off_grid(output, call, q, options), _off_grid(found, call, request, options)
+
+
+def _dense(call: Call, request: Request) -> Statistics:
+    steps = reference.steps(call)
+    return from_weights(steps.masked_scores, steps.weights, request)
+
+
+def _off_grid(found: Statistics, call: Call, request: Request, options: Options) -> Statistics:
+    *batch, _, _, q_len, k_len = call.shape
+    found = jax.tree.map(lambda x: lax.collapse(x, len(batch), len(batch) + 2), found)
+    (rows, _), (height, _) = request.map_shape, request.block
+    queries = jnp.minimum(height, q_len - height * jnp.arange(rows)).astype(call.dtype)
+    sums = found.weight_map.sum((-4, -3))  # over the devices that split the queries, if any
+    found = Statistics(
+        entropy=found.entropy[..., 0],
+        max_score=found.max_score[..., 0],
+        key_mass=found.key_mass.sum(-2),
+        top_keys=found.top_keys[..., 0, :],
+        top_weights=found.top_weights[..., 0, :],
+        weight_map=sums / lax.expand_dims(queries, (*range(len(batch) + 1), -1)),
+    )
+    for valid in options.in_range(q_len, k_len):
+        found = jax.tree.map(partial(_invalid_unless, valid), found)
+    return found
+
+
+def _invalid_unless(valid: Array, x: Array) -> Array:
+    valid = valid.reshape(valid.shape + (1,) * (x.ndim - valid.ndim))
+    return jnp.where(valid, x, -1 if x.dtype == jnp.int32 else jnp.nan)
+
+
+def _nothing(call: Call, request: Request) -> Statistics:
+    """For a call with no scores."""
+    *batch, kv_heads, group, q_len, k_len = call.shape
+
+    def full(value: float, *shape: int, dtype: Any = call.dtype) -> Array:
+        return jnp.full((*batch, kv_heads * group, *shape), value, dtype)
+
+    return Statistics(
+        entropy=full(0, q_len),
+        max_score=full(-jnp.inf, q_len),
+        key_mass=full(0, k_len),
+        top_keys=full(-1, q_len, request.top, dtype=jnp.int32),
+        top_weights=full(0, q_len, request.top),
+        weight_map=full(0, *request.map_shape),
+    )
