@@ -6,7 +6,7 @@ PINS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: train test test-devices test-slow test-peers test-compiled lint benchmark
+.PHONY: train test test-devices test-slow test-peers test-compiled test-browser lint benchmark
 
 train: $(VENV)/.has-plot
 	$(BIN)/python -m train $(ARGS)
@@ -25,6 +25,10 @@ test-peers: $(VENV)/.has-test $(VENV)/.has-peers
 
 test-compiled: $(VENV)/.compiles-for-gpus
 	JAX_PLATFORMS=cpu $(PYTEST) tests/compiled $(ARGS)
+
+# Drives the `chromium` on PATH.
+test-browser: $(VENV)/.has-test $(VENV)/.has-browser
+	JAX_PLATFORMS=cpu $(PYTEST) tests/browser $(ARGS)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check

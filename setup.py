@@ -1,10 +1,11 @@
 """Builds the optional C++ kernel. Everything else is in pyproject.toml."""
 
+import hashlib
 import importlib.metadata
 import os
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
@@ -27,6 +28,9 @@ class BuildLibrary(build_ext):
             raise CompileError("jaxlib's headers are not installed") from None
         ext.extra_compile_args += ["-isystem", str(jaxlib.locate_file("jaxlib/include"))]
         ext.define_macros += [("JATTN_JAXLIB_VERSION", f'"{jaxlib.version}"')]
+        code = b"".join(Path(file).read_bytes() for file in sorted(ext.sources + ext.depends))
+        stamp = f"jattn_sources_{hashlib.sha256(code).hexdigest()[:16]}"
+        ext.define_macros += [("JATTN_STAMP", stamp)]
         super().build_extension(ext)
 
 
@@ -36,6 +40,7 @@ class WheelForAnyPython(bdist_wheel):
 
 
 setup(
+    packages=[*find_packages(include=["jattn", "jattn.*", "train", "train.*"]), "train.configs"],
     ext_modules=[
         Extension(
             "jattn._backends.native.libjattn",

@@ -19,7 +19,7 @@ from benchmarks.models import bias, onnx, torch_layer
 from benchmarks.peers import PEERS
 from benchmarks.suites import MAIN_SUITES, Bench
 from benchmarks.timing import Result
-from jattn._backends.native import kernel
+from jattn._backends.native import library
 
 CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer)
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
@@ -58,7 +58,7 @@ def machine() -> dict[str, Any]:
         "device": jax.devices()[0].device_kind,
         "processor": model[1] if model else platform.machine(),
         "cores": os.cpu_count(),
-        "kernel": kernel.missing() or os.environ.get("JATTN_ISA") or kernel.instruction_sets()[0],
+        "kernel": library.missing() or os.environ.get("JATTN_ISA") or library.instruction_sets()[0],
         **{
             name: installed.get(name) for name in ("jax", "flax", "torch", "onnxruntime", "tokamax")
         },

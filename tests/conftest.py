@@ -1,10 +1,11 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from jattn._backends.native import kernel
+from jattn._backends.native import library
 from jattn._dispatch import choice
 from jattn._engine.online import Tiled
 from tests.support import flax_nnx
@@ -17,6 +18,10 @@ if not os.environ.get("JATTN_OPTIMIZE"):
     if jax.__version_info__ < (0, 11):  # compiles three times as fast; later releases lack the flag
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+# A program found in this cache still counts for the `compilations` fixture.
+if jax.config.jax_compilation_cache_dir is None:
+    jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, not TF32
 # Users may turn these on, so jattn must not lean on promotion.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -67,7 +72,7 @@ def backend(request):
 def native():
     if jax.default_backend() != "cpu":
         pytest.skip("the native kernel runs on a CPU")
-    if reason := kernel.missing():
+    if reason := library.missing():
         (pytest.fail if os.environ.get("JATTN_REQUIRE_NATIVE") else pytest.skip)(reason)
     return "native"
 

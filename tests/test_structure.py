@@ -3,7 +3,6 @@
 import ast
 import graphlib
 import sys
-import tomllib
 from pathlib import Path
 
 import jattn
@@ -77,8 +76,3 @@ def test_only_what_is_public_shows():
     assert listed == modules | {"plot", "positions", "py", "rope", "scores"}
     loaded = {name for name in ("nnx", "plot") if f"jattn.{name}" in sys.modules}
     assert set(dir(jattn)) == {*jattn.__all__, "compat", "convert", *loaded}
-
-
-def test_every_package_is_installed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert {name for name, path in FILES.items() if path.name == "__init__.py"} <= set(listed)

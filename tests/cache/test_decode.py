@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jattn
 from jattn import KVCache, masks, scores
-from jattn._backends.native import kernel
+from jattn._backends.native import library
 from tests.support import layers, oracle
 from tests.support.problems import normal
 
@@ -150,7 +150,7 @@ def test_as_a_scan_carry_and_under_vmap():
 def test_a_donated_cache_is_not_copied_and_filling_it_compiles_nothing(
     backend, change, compilations
 ):
-    old_xla = jax.__version_info__ < (0, 11, 2) and (backend == "tiled" or kernel.missing())
+    old_xla = jax.__version_info__ < (0, 11, 2) and (backend == "tiled" or library.missing())
     if change.get("dtype") == "bfloat16" and old_xla:
         pytest.skip("XLA on a CPU converts the whole array to float32")
     cache = empty(d_k=64, d_v=64, **{"capacity": 16384} | change)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._backends.native import kernel
+from jattn._backends.native import kernel, library
 from jattn._backends.native.graph import Unsupported
 from jattn._backends.native.program import Differentiated, Program, translate
 from jattn._core.checks import Shape
@@ -41,7 +41,7 @@ def _limits(call: Call, device: Device) -> str | None:
         return "it multiplies in float32, and precision names another algorithm"
     if call.v.shape[-1] == 0:
         return "it takes no values of width 0"
-    if reason := kernel.missing():
+    if reason := library.missing():
         return reason
     try:
         translate(call)

@@ -1,18 +1,13 @@
-"""Loads the C++ kernel, and calls it on arrays that lie on the grid."""
+"""Calls the C++ kernel on arrays that lie on the grid."""
 
-import ctypes
-import functools
 import itertools
-import os
-import re
-from pathlib import Path
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 from jax import Array
 
+from jattn._backends.native import library
 from jattn._backends.native.layout import Layout
 from jattn._backends.native.program import Program
 from jattn._core.checks import Shape
@@ -20,12 +15,6 @@ from jattn._core.grid import grid_shape
 from jattn._engine.call import Call
 
 _SIDE = 64  # of a tile, as in src/plan.h
-
-_LIBRARY = Path(__file__).with_name("libjattn.so")
-_REINSTALL = (
-    "reinstall jattn (pip install --force-reinstall --no-deps --no-cache-dir, with -v to see why "
-    "a build fails) where g++ or clang++ is installed"
-)
 
 _FLOATS = ("float32", "bfloat16", "float16")
 # In the order of `Name` in src/call.h: the axes after [*batch, kv_heads], and the types.
@@ -45,21 +34,6 @@ _OPERANDS = {
 }
 
 
-def missing() -> str | None:
-    """Why the kernel is unavailable and how to get it, or None if it is there."""
-    library = _load()
-    return library if isinstance(library, str) else None
-
-
-def instruction_sets() -> list[str]:
-    """The builds that this processor can run, best first. JATTN_ISA chooses another."""
-    library = _load()
-    if isinstance(library, str):
-        return []
-    names = map(library.jattn_instruction_set, itertools.count())
-    return [name.decode() for name in itertools.takewhile(bool, names)]
-
-
 def tile(call: Call) -> Shape:
     """With few queries, the heads of a group share a tile, so each key is read once for all."""
     *leading, group, q_len, k_len = call.shape
@@ -74,7 +48,7 @@ def launch(
 
     The keys are those of `_OPERANDS`, or number the program's arrays and then its gradients.
     """
-    if reason := missing():
+    if reason := library.missing():
         raise RuntimeError(reason)
     rank = call.positions.rank
     grid = grid_shape([call, results.get("dq")], rank)  # under `vmap`, a cotangent may have more
@@ -87,7 +61,7 @@ def launch(
         (_number(name), *(each * x.dtype.itemsize for each in layouts[name].strides))
         for name, x in (given | results).items()
     ]
-    operations = _operations()
+    operations = library.operations()
     code = [(operations.index(name), *rest) for name, *rest in program.code]
     widths = call.k.shape[-1], call.v.shape[-1]
     sizes = (*grid, *widths, tile(call)[-3], len(program.arrays), program.registers)
@@ -98,7 +72,7 @@ def launch(
         places=np.array(places, np.int64).ravel(),
         program=np.array([*itertools.chain(*program.stages, *code)], np.int32),
         scale=np.float32(call.scale),
-        instruction_set=_forced_instruction_set(),
+        instruction_set=library.forced_instruction_set(),
     )
     return {name: layouts[name].restore(x) for name, x in zip(results, found, strict=True)}
 
@@ -129,45 +103,3 @@ def _check(call: Call, grid: Shape, program: Program, arrays: dict[str | int, An
             raise TypeError(f"expected {name} in {' or '.join(dtypes)}, got {x.dtype}")
     if not arrays.keys() >= set(range(len(program.arrays) + len(program.gradients))):
         raise ValueError(f"expected all arrays that the program reads or adds to, got {[*arrays]}")
-
-
-def _operations() -> list[str]:
-    library: Any = _load()
-    return list(library.jattn_operations().decode().split())
-
-
-def _forced_instruction_set() -> str:
-    """Empty unless forced, so that a cached or exported program suits any processor."""
-    name = os.environ.get("JATTN_ISA", "")
-    if name and name not in instruction_sets():
-        raise ValueError(
-            f"JATTN_ISA is {name!r}, but this processor runs {', '.join(instruction_sets())}: "
-            "name one of them, or unset it"
-        )
-    return name
-
-
-@functools.cache
-def _load() -> ctypes.CDLL | str:
-    """The library, registered with XLA, or why there is none."""
-    if not _LIBRARY.exists():
-        return f"the C++ kernel was not built when jattn was installed: {_REINSTALL}"
-    try:
-        library = ctypes.CDLL(str(_LIBRARY))
-    except OSError as error:
-        return f"the C++ kernel does not load ({error}): {_REINSTALL}"
-    if not hasattr(library, "jattn_store"):
-        return f"the C++ kernel was built from older sources: {_REINSTALL}"
-    for name in ("instruction_set", "operations", "jaxlib_version"):
-        getattr(library, f"jattn_{name}").restype = ctypes.c_char_p
-    built_for = library.jattn_jaxlib_version().decode()
-    if _release(built_for) > _release(jaxlib.__version__):
-        # Registering it would stop JAX's CPU backend from starting.
-        return f"the C++ kernel was built for jaxlib {built_for} or newer: {_REINSTALL}"
-    for name in ("jattn_attend", "jattn_store"):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    return library
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]

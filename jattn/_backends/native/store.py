@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, mlir
 
-from jattn._backends.native import kernel
+from jattn._backends.native import library
 from jattn._core.varying import match_varying_axes
 from jattn._engine import sharding
 from jattn._engine.rules import new_primitive
@@ -48,7 +48,7 @@ def _result_types(stored: Any, *others: Any, scatter: Scatter) -> list[Any]:
 
 def _lower(platform: str, context: Any, *arrays: Any, scatter: Scatter) -> Any:
     exported = context.module_context.lowering_parameters.for_export  # it must run without jattn
-    able = platform == "cpu" and not exported and context.avals_in[1].size and not kernel.missing()
+    able = platform == "cpu" and not exported and context.avals_in[1].size and not library.missing()
     return mlir.lower_fun(_in_place if able else scatter, multiple_results=False)(context, *arrays)
 
 

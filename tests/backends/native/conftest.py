@@ -1,6 +1,6 @@
 import pytest
 
-from jattn._backends.native import kernel
+from jattn._backends.native import library
 
 
 @pytest.fixture(autouse=True)
@@ -8,7 +8,7 @@ def _needs_kernel(native):
     pass
 
 
-@pytest.fixture(params=kernel.instruction_sets() or ["none"])
+@pytest.fixture(params=library.instruction_sets() or ["none"])
 def isa(request, monkeypatch):
     """JATTN_ISA is read when a call is lowered, so a test must compile anew."""
     monkeypatch.setenv("JATTN_ISA", request.param)

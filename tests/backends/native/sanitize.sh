@@ -13,10 +13,11 @@ cd "$copy"
 rm -f jattn/_backends/native/*.so
 
 headers=$("$python" -c 'import jax; print(jax.ffi.include_dir())')
+digest=$(cat $(LC_ALL=C ls jattn/_backends/native/src/*) | sha256sum | cut -c1-16)
 sanitizers="-fsanitize=address,undefined -fno-sanitize-recover=all"
 printf '%s\n' jattn/_backends/native/src/*.cc | xargs -n 1 -P "$(nproc)" \
     g++ -c -std=c++17 -O1 -g1 -fPIC -Wall -Wextra -Werror $sanitizers \
-    -isystem "$headers" -DJATTN_JAXLIB_VERSION='"0"'
+    -isystem "$headers" -DJATTN_JAXLIB_VERSION='"0"' -DJATTN_STAMP="jattn_sources_$digest"
 g++ -shared $sanitizers ./*.o -o jattn/_backends/native/libjattn.so
 
 # Python was not built with the sanitizer, so its runtime is preloaded, and libstdc++ with it for

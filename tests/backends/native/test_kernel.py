@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jattn._backends import native
-from jattn._backends.native import kernel
+from jattn._backends.native import kernel, library
 from jattn._backends.native.program import translate
 from jattn._core.grid import Positions
 from jattn._engine.call import Call
@@ -286,5 +286,5 @@ def test_shapes_and_types_are_checked_before_memory_is_read():
 
 def test_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("JATTN_ISA", "mmx")
-    with pytest.raises(ValueError, match=kernel.instruction_sets()[0]):
+    with pytest.raises(ValueError, match=library.instruction_sets()[0]):
         forward(problem(np.random.default_rng(0), (1, 1), 1, 2, 3, 4)[0], 1.0)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jattn._backends.native import kernel
+from jattn._backends.native import library
 from jattn.cache._slots import write
 from tests.support.problems import normal
 
@@ -60,5 +60,5 @@ def test_an_export_and_an_install_without_the_kernel_use_xla(monkeypatch):
     exported = jax.export.export(jax.jit(write))(*given)
     assert "jattn_store" not in exported.mlir_module()
     np.testing.assert_array_equal(exported.call(*given), expected(*given))
-    monkeypatch.setattr(kernel, "missing", lambda: "it was not built")
+    monkeypatch.setattr(library, "missing", lambda: "it was not built")
     assert "custom_call" not in jax.jit(lambda *x: write(*x)).lower(*given).as_text()
