@@ -1,4 +1,4 @@
-"""What a release promised. Run in a checkout of it, `python record.py FOLDER` writes fixtures."""
+"""What release 1bca73d promised. In a checkout of it, `python record.py FOLDER` made version-1/."""
 
 import dataclasses
 import importlib
@@ -106,9 +106,13 @@ def from_nnx_keys():
     }
 
 
-def write(folder):
-    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in public_names().items())
+def write_names(folder, names):
+    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in names.items())
     (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write(folder):
+    write_names(folder, public_names())
     values, params = from_keys() | from_nnx_keys(), initial_parameters()
     for name, window in {"plain": None, "rolling": 3}.items():
         _, cache = decode(params, X[:, :6], empty_cache(window), np.array([6, 2, 4]))

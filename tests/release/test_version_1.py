@@ -1,8 +1,5 @@
-"""Programs and files of the release keep working. `record.py` made version-1/ at commit 1bca73d."""
+"""What users stored with release 1bca73d, and what its random keys gave, stay as they were."""
 
-import dataclasses
-import importlib
-import json
 import pickle
 from pathlib import Path
 
@@ -15,36 +12,7 @@ from tests.release import record
 from tests.support import oracle
 
 FOLDER = Path(__file__).with_name("version-1")
-NAMES = json.loads((FOLDER / "names.json").read_text())
 VALUES = serialization.msgpack_restore((FOLDER / "values.msgpack").read_bytes())
-
-
-def assert_takes_old_calls(function, old):
-    new = record.parameters(function)
-    positional = [each for each in old if "POSITIONAL" in each[1]]
-    assert new[: len(positional)] == positional
-    assert all(each in new for each in old)
-    added = (each for each in new if each not in old and "VAR" not in each[1])
-    assert all(default != "required" for _, _, default in added)
-
-
-@pytest.mark.parametrize(
-    "path",
-    [pytest.param(path, marks=[pytest.mark.nnx] if ".nnx." in path else []) for path in NAMES],
-)
-def test_a_public_name_keeps_its_places_and_its_signature(path):
-    module, name = path.rsplit(".", 1)
-    assert name in importlib.import_module(module).__all__
-    value, old = getattr(importlib.import_module(module), name), NAMES[path]
-    if not old:
-        return
-    assert getattr(importlib.import_module(old["module"]), name) is value
-    assert_takes_old_calls(value, old["parameters"])
-    for method, parameters in old.get("methods", {}).items():
-        if callable(getattr(value, method)):
-            assert_takes_old_calls(getattr(value, method), parameters)
-    if "fields" in old:
-        assert set(old["fields"]) <= {field.name for field in dataclasses.fields(value)}
 
 
 @pytest.mark.parametrize(

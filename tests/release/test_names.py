@@ -1,0 +1,43 @@
+"""Every public name of each release keeps its place, its signature and its methods."""
+
+import dataclasses
+import importlib
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.release import record
+
+NAMES = [
+    pytest.param(
+        path, old, id=f"{file.parent.name}:{path}", marks=[pytest.mark.nnx] * (".nnx." in path)
+    )
+    for file in sorted(Path(__file__).parent.glob("version-*/names.json"))
+    for path, old in json.loads(file.read_text()).items()
+]
+
+
+def assert_takes_old_calls(function, old):
+    new = record.parameters(function)
+    positional = [each for each in old if "POSITIONAL" in each[1]]
+    assert new[: len(positional)] == positional
+    assert all(each in new for each in old)
+    added = (each for each in new if each not in old and "VAR" not in each[1])
+    assert all(default != "required" for _, _, default in added)
+
+
+@pytest.mark.parametrize(("path", "old"), NAMES)
+def test_a_public_name_keeps_its_places_and_its_signature(path, old):
+    module, name = path.rsplit(".", 1)
+    assert name in importlib.import_module(module).__all__
+    value = getattr(importlib.import_module(module), name)
+    if not old:
+        return
+    assert getattr(importlib.import_module(old["module"]), name) is value  # as pickles name it
+    assert_takes_old_calls(value, old["parameters"])
+    for method, parameters in old.get("methods", {}).items():
+        if callable(getattr(value, method)):
+            assert_takes_old_calls(getattr(value, method), parameters)
+    if "fields" in old:
+        assert set(old["fields"]) <= {field.name for field in dataclasses.fields(value)}
