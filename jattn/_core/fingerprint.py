@@ -1,6 +1,6 @@
 """What a trace computes, as a hashable value: JAX itself compares traces by identity."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,12 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.dtypes import float0
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
+
+from jattn._core.jax_internals import (
+    Literal,
+    constants_of,
+    equations,
+    is_trace,
+    jaxpr_as_fun,
+    jaxpr_of,
+)
 
 
 def fingerprint(trace: Any) -> tuple[Any, ...]:
     """All that a trace computes. Custom derivatives are traced lazily, so that is done here too."""
-    if "custom_jvp_call" not in primitives(trace.jaxpr):
+    if "custom_jvp_call" not in primitives(trace):
         return _structure(trace)
 
     def derivative(*xs: Array) -> Any:
@@ -29,20 +37,17 @@ def fingerprint(trace: Any) -> tuple[Any, ...]:
         return (object(),)
 
 
-def primitives(jaxpr: Jaxpr) -> Iterator[str]:
-    for eqn in jaxpr.eqns:
-        yield eqn.primitive.name
-        for inner in jaxprs_in_params(eqn.params):
-            yield from primitives(inner)
+def primitives(trace: Any) -> set[str]:
+    return {each.primitive.name for each in equations(trace)}
 
 
 def _structure(value: Any) -> Any:
     """Hashable, and equal for equal programs, though their variables are other objects."""
     if isinstance(value, tuple | list):
         return tuple(map(_structure, value))
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
+    if not is_trace(value):
         return value
-    jaxpr: Any = getattr(value, "jaxpr", value)
+    jaxpr = jaxpr_of(value)
     numbers: dict[int, int] = {}
 
     def names(variables: Sequence[Any]) -> tuple[Any, ...]:
@@ -59,7 +64,7 @@ def _structure(value: Any) -> Any:
         return eqn.primitive, names(eqn.invars), _structure(params), names(eqn.outvars)
 
     inputs = names([*jaxpr.constvars, *jaxpr.invars])
-    constants = tuple(map(_bits, getattr(value, "consts", ())))
+    constants = tuple(map(_bits, constants_of(value)))
     return inputs, constants, *map(step, jaxpr.eqns), names(jaxpr.outvars)
 
 

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.dtypes import float0
-from jax.extend.core import jaxpr_as_fun
 
 from jattn._core.fingerprint import fingerprint, primitives
 from jattn._core.grid import Positions, map_axes
+from jattn._core.jax_internals import jaxpr_as_fun, jaxpr_of, run_with_constants
 from jattn._core.varying import call_unmarked
 
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)
@@ -47,13 +47,13 @@ class Traced:
             )
         score = [] if scores is None else [scores.astype(trace.in_avals[0].dtype)]
         arguments = [*score, *positions, *arrays]
-        read = {id(x) for eqn in trace.jaxpr.eqns for x in eqn.invars}
-        read |= set(map(id, trace.jaxpr.outvars))
+        read = {id(x) for eqn in jaxpr_of(trace).eqns for x in eqn.invars}
+        read |= set(map(id, jaxpr_of(trace).outvars))
         arguments = [
             x
             if id(name) in read
             else jnp.zeros((1,) * positions.rank + x.shape[positions.rank :], x.dtype)
-            for x, name in zip(arguments, trace.jaxpr.invars, strict=True)
+            for x, name in zip(arguments, jaxpr_of(trace).invars, strict=True)
         ]
         on_grid = map_axes(lambda *xs: jnp.asarray(jaxpr_as_fun(trace)(*xs)[0]), positions.rank)
         return call_unmarked(on_grid, arguments)
@@ -149,14 +149,14 @@ def _opened(trace: Any, start: int, constants: list[Any]) -> Any:
 
     def run(*xs: Array) -> Any:
         own = xs[count + start :][: len(trace.consts)]
-        return jax.core.eval_jaxpr(trace.jaxpr, own, *xs[:count])
+        return run_with_constants(trace, own, *xs[:count])
 
     return jax.make_jaxpr(run)(*map(type_of, [*trace.in_avals, *constants]))
 
 
 def _with_traced_vjp(trace: Any) -> Any:
     """JAX would call a `custom_vjp`'s Python rules only in the backward pass."""
-    if "custom_vjp_call" not in primitives(trace.jaxpr):
+    if "custom_vjp_call" not in primitives(trace):
         return trace
     run, types = jaxpr_as_fun(trace), list(map(type_of, trace.in_avals))
     pullback = jax.make_jaxpr(lambda dy, *xs: jax.vjp(run, *xs)[1]([dy]))

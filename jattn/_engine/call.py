@@ -117,13 +117,15 @@ class Call(struct.PyTreeNode):
             scores = attention_scores(q, k, self.scale, precision=self.precision)
         return scores if self.k_scale is None else scores * self.k_scale.astype(self.dtype)
 
-    def masked_scores(self, allowed: Array | None) -> Array:
-        """What the softmax sees: scale, then modifier, then bias, then mask."""
-        scores = self.scaled_scores()
+    def modified(self, scores: Array) -> Array:
+        """Scaled scores after the modifier, then the bias. Our kernels translate this too."""
         if self.score_mod is not None:
             scores = self.score_mod.modify(scores, self.positions)
-        if self.bias is not None:
-            scores += self.bias.astype(self.dtype)
+        return scores if self.bias is None else scores + self.bias.astype(scores.dtype)
+
+    def masked_scores(self, allowed: Array | None) -> Array:
+        """What the softmax sees: scale, then modifier, then bias, then mask."""
+        scores = self.modified(self.scaled_scores())
         return scores if allowed is None else jnp.where(allowed, scores, -jnp.inf)
 
     def weigh_values(self, weights: Array) -> Array:

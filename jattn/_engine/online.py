@@ -8,9 +8,9 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad
 
 from jattn._core.checks import Shape
+from jattn._core.jax_internals import Zero
 from jattn._engine.call import Call, Output
 from jattn._engine.device import Device
 from jattn._engine.kernel import GradientShape, Kernel
@@ -115,7 +115,7 @@ class _OnlineSoftmax(Sweep):
         rows = Rows(*self(*arrays))
         sums = self.backend.sum_tangents(self.call(arrays), rows, tangents)
         output, total = row_tangents(rows, *sums)
-        return rows, (output, ad.Zero(jax.typeof(rows.peak).to_tangent_aval()), total)
+        return rows, (output, Zero(jax.typeof(rows.peak).to_tangent_aval()), total)
 
 
 def _weighted_sums(part: Call, allowed: Array | None, peak: Array, total: Array) -> Arrays:

@@ -12,16 +12,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad, mlir
 
 from jattn._core.grid import grid_shape
+from jattn._core.jax_internals import (
+    Zero,
+    instantiate_zeros,
+    is_for_export,
+    is_undefined_primal,
+    lower_fun,
+    new_primitive,
+)
 from jattn._core.varying import match_varying_axes
 from jattn._engine import sharding, whole_rows
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device
 from jattn._engine.kernel import Takes
 from jattn._engine.residuals import SplitVjp, inputs_of
-from jattn._engine.rules import new_primitive
 
 Arrays = Sequence[Array]
 
@@ -150,14 +156,14 @@ def _result_types(*types: Any, step: _Pass, traced: Any) -> list[Any]:
 
 
 def _lower(platform: str, context: Any, *arrays: Any, step: _Pass, traced: Any) -> Any:
-    kernel, module = step.kernel, context.module_context
+    kernel = step.kernel
     if traced is None:
         reason = _FIRST_ORDER
     elif kernel.platform not in (None, platform):
         reason = f"it is for {kernel.platform}, and this program is for another device"
     elif not kernel.splits_by_rule and whole_rows.missed_a_mesh(context):
         reason = "it runs on several devices, and needs their mesh: call it under jax.set_mesh"
-    elif module.lowering_parameters.for_export and kernel.loops is not None:
+    elif is_for_export(context) and kernel.loops is not None:
         reason = "an exported program must run on any JAX"
     else:
         rank, by_rule = step.unpack(context.avals_in)[0].positions.rank, kernel.splits_by_rule
@@ -166,7 +172,7 @@ def _lower(platform: str, context: Any, *arrays: Any, step: _Pass, traced: Any) 
     def run(*arrays: Array) -> list[Array]:
         return _filled(step.by_loops(reason, *arrays), context.avals_out, arrays)
 
-    return mlir.lower_fun(run)(context, *arrays)
+    return lower_fun(run)(context, *arrays)
 
 
 def _filled(results: Arrays, types: Sequence[Any], like: Arrays) -> list[Array]:
@@ -177,7 +183,7 @@ def _filled(results: Arrays, types: Sequence[Any], like: Arrays) -> list[Array]:
 
 def _jvp(arrays: Arrays, tangents: Sequence[Any], step: _Pass, traced: Any) -> tuple[Any, Any]:
     if step.role in ("tangent", "backward"):
-        differentiated = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)]
+        differentiated = [i for i, x in enumerate(tangents) if not isinstance(x, Zero)]
 
         def of_differentiated(*values: Array) -> list[Array]:
             moved = dict(enumerate(arrays)) | dict(zip(differentiated, values, strict=True))
@@ -190,9 +196,9 @@ def _jvp(arrays: Arrays, tangents: Sequence[Any], step: _Pass, traced: Any) -> t
         )
     # A mask has no derivative, and any other option that these kernels take is a constant.
     given = inputs_of(step.unpack(tangents)[0])
-    linear = {name: x for name, x in given.items() if not isinstance(x, ad.Zero)}
+    linear = {name: x for name, x in given.items() if not isinstance(x, Zero)}
     results = replace(step, role="forward").bind(arrays)
-    d_results: list[Any] = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    d_results: list[Any] = [Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     if linear:
         tangent = replace(
             step, role="tangent", saved=len(results) - 1, differentiated=tuple(linear)
@@ -205,9 +211,9 @@ def _transpose(cotangents: Any, *arrays: Any, step: _Pass, traced: Any) -> list[
     linear = step.unpack(arrays)[2]
     known = arrays[: -len(linear)]
     other = replace(step, role="backward" if step.role == "tangent" else "tangent")
-    results = other.bind([*known, *map(ad.instantiate_zeros, cotangents)])
+    results = other.bind([*known, *map(instantiate_zeros, cotangents)])
     pairs = zip(linear, results, strict=True)
-    return [*[None] * len(known), *(y if ad.is_undefined_primal(x) else None for x, y in pairs)]
+    return [*[None] * len(known), *(y if is_undefined_primal(x) else None for x, y in pairs)]
 
 
 def _batch(arrays: Arrays, axes: Sequence[int | None], step: _Pass, traced: Any) -> tuple[Any, Any]:

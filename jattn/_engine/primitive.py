@@ -13,16 +13,22 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import jaxpr_as_fun
-from jax.interpreters import ad, mlir
 
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape, sum_to
+from jattn._core.jax_internals import (
+    Zero,
+    instantiate_zeros,
+    is_for_export,
+    is_undefined_primal,
+    jaxpr_as_fun,
+    lower_fun,
+    new_primitive,
+)
 from jattn._core.varying import match_varying_axes
 from jattn._engine import device, sharding
 from jattn._engine.call import Call
 from jattn._engine.loops import Loops
-from jattn._engine.rules import new_primitive
 
 Arrays = Sequence[Array]
 Passes = Mapping[str | None, Callable[..., Arrays]]
@@ -138,22 +144,22 @@ def _lower(
     platform: str, context: Any, *arrays: Any, sweep: Sweep, split: Any, split_for: str
 ) -> Any:
     run: Any = partial(sweep.run, platform)
-    if context.module_context.lowering_parameters.for_export and not sweep.no_fallback:
+    if is_for_export(context) and not sweep.no_fallback:
         run = partial(replace(sweep, kernels={}).run, platform)  # it must run without jattn
     elif split is not None and platform == split_for:
         run = jaxpr_as_fun(split)
-    return mlir.lower_fun(run)(context, *arrays)
+    return lower_fun(run)(context, *arrays)
 
 
 def _jvp(arrays: Arrays, tangents: Sequence[Any], sweep: Sweep, **_: Any) -> tuple[Any, Any]:
-    differentiated = {i: each for i, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
+    differentiated = {i: each for i, each in enumerate(tangents) if not isinstance(each, Zero)}
     return sweep.jvp(arrays, differentiated)
 
 
 def _transpose(cotangents: Any, *arrays: Any, sweep: Sweep, **_: Any) -> list[Array | None]:
-    linear = {i: x.aval for i, x in enumerate(arrays) if ad.is_undefined_primal(x)}
+    linear = {i: x.aval for i, x in enumerate(arrays) if is_undefined_primal(x)}
     known = [x for i, x in enumerate(arrays) if i not in linear]
-    gradients = iter(sweep.transpose(linear)(*known, *map(ad.instantiate_zeros, cotangents)))
+    gradients = iter(sweep.transpose(linear)(*known, *map(instantiate_zeros, cotangents)))
     return [next(gradients) if i in linear else None for i in range(len(arrays))]
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from jattn._core.jax_internals import arguments_needed, run_for_results
 from jattn._engine.call import Call
 
 
@@ -39,7 +39,7 @@ class SplitVjp(NamedTuple):
     def forward(self, call: Call) -> list[Array]:
         """The output, then what is saved."""
         traced, _, saved = self._trace(call)
-        results = _evaluate(traced, [0, *saved], call)
+        results = run_for_results(traced, [0, *saved], *jax.tree.leaves(call))
         for i, x in enumerate(results[1:], 1):
             x = jnp.moveaxis(x, self.heads_axis(x.ndim), 1)
             assert x.shape[:2] == (math.prod(call.shape[:-4]), math.prod(call.shape[-4:-2]))
@@ -49,7 +49,8 @@ class SplitVjp(NamedTuple):
     def backward(self, call: Call, arrays: Sequence[Array], d_output: Array) -> dict[str, Array]:
         traced, tree, saved = self._trace(call)
         others = [i for i in range(1, len(traced.out_avals)) if i not in saved]
-        leaves = dict(zip(others, _evaluate(traced, others, call), strict=True))
+        remade = run_for_results(traced, others, *jax.tree.leaves(call))
+        leaves = dict(zip(others, remade, strict=True))
         for i, x in zip(saved, arrays, strict=True):
             x = x.reshape(math.prod(call.shape[:-4]), -1, *x.shape[call.positions.rank :])
             leaves[i] = jnp.moveaxis(x, 1, self.heads_axis(x.ndim))
@@ -69,13 +70,6 @@ class SplitVjp(NamedTuple):
         results = range(len(traced.out_avals))
 
         def needs_q_and_k(result: int) -> bool:
-            return all(dce_jaxpr(traced.jaxpr, [i == result for i in results])[1][:2])
+            return all(arguments_needed(traced, [result])[:2])
 
         return traced, trees[0], list(filter(needs_q_and_k, results[1:]))
-
-
-def _evaluate(traced: Any, wanted: list[int], call: Call) -> list[Array]:
-    """Some results of a trace, without the work that only the others need."""
-    used = [i in wanted for i in range(len(traced.out_avals))]
-    jaxpr, _ = dce_jaxpr(traced.jaxpr, used, instantiate=True)
-    return list(jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(call)))

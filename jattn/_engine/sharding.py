@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
+from jattn._core.jax_internals import custom_partitioning
 from jattn._core.squeezed import Squeezed
 from jattn._engine.fine_mesh import on_fine_mesh
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
-from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
+from jax.sharding import AbstractMesh
 
 from jattn._core.grid import grid_shape
+from jattn._core.jax_internals import device_count, jaxpr_as_fun, lower_fun, without_varying_checks
 from jattn._engine import sharding
 
 Function = Callable[..., list[Array]]
@@ -27,7 +26,7 @@ def trace(fn: Function, arrays: Sequence[Array], rank: int, by_rule: bool) -> An
             run = sharding.partitioned(fn, types, jax.eval_shape(fn, *types), rank - 1)
         return jax.make_jaxpr(run)(*types)
 
-    return _without_type_checks(traced) if mesh.manual_axes else traced()
+    return without_varying_checks(traced) if mesh.manual_axes else traced()
 
 
 def lower(fn: Function, traced: Any, rank: int, by_rule: bool, context: Any, *arrays: Any) -> Any:
@@ -36,13 +35,12 @@ def lower(fn: Function, traced: Any, rank: int, by_rule: bool, context: Any, *ar
     if spread and not (by_rule and sharding.may_be_split_by_compiler(mesh)):
         run = _by_convention(fn, mesh, traced, rank)
     bare = context.replace(avals_in=traced.in_avals, avals_out=traced.out_avals)
-    return mlir.lower_fun(run)(bare, *arrays)
+    return lower_fun(run)(bare, *arrays)
 
 
 def missed_a_mesh(context: Any) -> bool:
     """Is this lowering for several devices, though nothing said so when the call was traced?"""
-    devices = getattr(context.module_context.axis_context, "num_devices", 1)
-    return devices > 1 and sharding.mesh_of(context.avals_in).empty
+    return device_count(context) > 1 and sharding.mesh_of(context.avals_in).empty
 
 
 def _by_convention(fn: Function, mesh: AbstractMesh, traced: Any, rank: int) -> Function:
@@ -74,17 +72,3 @@ def _by_convention(fn: Function, mesh: AbstractMesh, traced: Any, rank: int) -> 
         axis_names={*mesh.auto_axes, *mesh.explicit_axes},
         check_vma=False,
     )
-
-
-def _without_type_checks(make: Callable[[], Any]) -> Any:
-    """Splash cannot be traced under `check_vma`, and only a `shard_map` can switch that off."""
-    mesh, made, nothing = get_abstract_mesh(), [], AbstractMesh((), ())
-
-    def body() -> None:
-        with use_abstract_mesh(nothing), use_abstract_mesh(mesh):
-            made.append(make())
-
-    with use_abstract_mesh(nothing):
-        one = AbstractMesh((1,), ("unchecked",))
-        jax.eval_shape(jax.shard_map(body, mesh=one, in_specs=(), out_specs=None, check_vma=False))
-    return made[0]

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
 
 from jattn._backends.mosaic.operations import PARAMETERS, obstacle
 from jattn._backends.mosaic.program import Instruction, Program
 from jattn._core.grid import map_axes
+from jattn._core.jax_internals import Literal, constants_of, jaxpr_of
 from jattn._core.varying import call_unmarked
 from jattn._engine.call import Call
 
@@ -158,8 +158,8 @@ def _one_score(score: Array, call: Call, extras: dict[str, Array], slope: bool) 
 
 def _replay(traced: Any, arguments: Iterable[Value]) -> list[Value]:
     """The results of a jaxpr, with nested ones opened."""
-    jaxpr = getattr(traced, "jaxpr", traced)
-    constants = zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True)
+    jaxpr = jaxpr_of(traced)
+    constants = zip(jaxpr.constvars, constants_of(traced), strict=True)
     known = {variable: Value(variable.aval, source=x) for variable, x in constants}
     known.update(zip(jaxpr.invars, arguments, strict=True))
 

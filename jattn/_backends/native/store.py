@@ -10,12 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad, mlir
 
 from jattn._backends.native import library
+from jattn._core.jax_internals import instantiate_zeros, is_for_export, lower_fun, new_primitive
 from jattn._core.varying import match_varying_axes
 from jattn._engine import sharding
-from jattn._engine.rules import new_primitive
 
 Scatter = Callable[..., Array]
 
@@ -47,14 +46,14 @@ def _result_types(stored: Any, *others: Any, scatter: Scatter) -> list[Any]:
 
 
 def _lower(platform: str, context: Any, *arrays: Any, scatter: Scatter) -> Any:
-    exported = context.module_context.lowering_parameters.for_export  # it must run without jattn
+    exported = is_for_export(context)
     able = platform == "cpu" and not exported and context.avals_in[1].size and not library.missing()
-    return mlir.lower_fun(_in_place if able else scatter, multiple_results=False)(context, *arrays)
+    return lower_fun(_in_place if able else scatter, multiple_results=False)(context, *arrays)
 
 
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:
     stored, new, slots = arrays
-    differentiated = tuple(map(ad.instantiate_zeros, tangents[:2]))
+    differentiated = tuple(map(instantiate_zeros, tangents[:2]))
     return jax.jvp(lambda *rows: [scatter(*rows, slots)], (stored, new), differentiated)
 
 

@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
 
 from jattn._backends.native import indexing, primitives
 from jattn._backends.native.graph import Graph, Unsupported
 from jattn._backends.native.hoisted import Hoisted, Operand
+from jattn._core.jax_internals import Literal, constants_of, jaxpr_of
 
 Value = Hoisted | np.ndarray
 
@@ -61,8 +61,8 @@ class Translator:
         return self.graph.add(operation, *inputs, number=number, tangent=tangent)
 
     def _run(self, trace: Any, inputs: Sequence[Value]) -> list[Value]:
-        jaxpr = getattr(trace, "jaxpr", trace)
-        constants = zip(jaxpr.constvars, getattr(trace, "consts", ()), strict=True)
+        jaxpr = jaxpr_of(trace)
+        constants = zip(jaxpr.constvars, constants_of(trace), strict=True)
         known: dict[Any, Value] = {name: self._constant(x, name.aval) for name, x in constants}
         known |= zip(jaxpr.invars, inputs, strict=True)
 
