@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jattn import masks
 from jattn._core.checks import as_array, as_counts
+from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options, as_qkv, grid_of, queries_of
 from jattn.masks._kinds import depends_on_position
@@ -28,6 +29,7 @@ __all__ = ["dot_product_attention", "flax_attention_fn"]
 _BACKENDS = {None: "auto", "xla": "tiled", "cudnn": "cudnn"}
 
 
+@without_qwix
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -105,6 +107,7 @@ def _promote_dtype(arrays: tuple[Array, ...], *, dtype: DTypeLike | None) -> lis
     return nn.dtypes.promote_dtype(*arrays, dtype=dtype)
 
 
+@without_qwix
 def flax_attention_fn(
     query: Array,
     key: Array,

@@ -21,6 +21,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 
 from jattn._core.checks import check_boolean, check_fits, check_floating
+from jattn._core.qwix import without_qwix
 
 
 def project_qkv(
@@ -52,6 +53,7 @@ def split_heads(x: Array, num_heads: int) -> Array:
     return x.reshape(*x.shape[:-1], num_heads, x.shape[-1] // num_heads).swapaxes(-2, -3)
 
 
+@without_qwix
 def attention_scores(
     q: Array, k: Array, scale: float | Array | None = None, *, precision: PrecisionLike = None
 ) -> Array:
@@ -83,6 +85,7 @@ def masked_softmax(scores: Array, mask: Array | None = None) -> Array:
     return weights / jnp.where(total == 0, 1, total)
 
 
+@without_qwix
 def scaled_dot_product_attention(
     q: Array,
     k: Array,

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jattn._core.checks import check_keywords
+from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, length_of, queries_of
@@ -25,6 +26,7 @@ _Axis = str | tuple[str, ...] | None
 _Names = tuple[str, ...]
 
 
+@without_qwix
 def attention(
     q: ArrayLike,
     k: ArrayLike,

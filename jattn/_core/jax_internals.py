@@ -16,6 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
+from jattn._core.qwix import without_qwix
+
 Rule = Callable[..., Any]
 
 # Primitives of our own. With `custom_vjp` there would be no forward mode, `vmap` would run skipped
@@ -31,6 +33,7 @@ def new_primitive(
 ) -> core.Primitive:
     """It has several results. `lower` takes the platform first: "cpu", "cuda", "tpu" or "other"."""
     primitive = core.Primitive(name)
+    lower, jvp, batch = without_qwix(lower), without_qwix(jvp), without_qwix(batch)
 
     def run_now(*arrays: Any, **params: Any) -> Any:
         with jax.disable_jit(False):
@@ -49,7 +52,7 @@ def new_primitive(
     primitive.def_abstract_eval(result_types)
     ad.primitive_jvps[primitive] = jvp
     if transpose is not None:
-        ad.primitive_transposes[primitive] = transpose
+        ad.primitive_transposes[primitive] = without_qwix(transpose)
     batching.fancy_primitive_batchers[primitive] = batch_if_mapped
     mlir.register_lowering(primitive, partial(lower, "other"))
     for platform in ("cpu", "cuda", "tpu"):

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jattn._backends import reference
 from jattn._core.grid import ungroup_heads
+from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options, as_qkv, length_of, queries_of
 from jattn._engine import sharding
@@ -23,6 +24,7 @@ from jattn.scores import ScoreMod
 MAX_WEIGHT_BYTES = 2**31
 
 
+@without_qwix
 def attention(
     q: ArrayLike,
     k: ArrayLike,

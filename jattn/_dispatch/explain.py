@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jattn._backends.tiled import tile_for
 from jattn._core.checks import Shape, check_keywords, concrete
+from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, queries_of
 from jattn._engine.call import Call
@@ -47,6 +48,7 @@ class Explanation:
         return "\n".join([*lines, *(f"  not {name}: {why}" for name, why in self.reasons.items())])
 
 
+@without_qwix
 def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     """Say what `attention` would do with the same arguments, without computing it.
 

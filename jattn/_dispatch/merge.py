@@ -6,10 +6,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn._core.checks import as_array, check_floating
+from jattn._core.qwix import without_qwix
 from jattn._engine.rows import log_denominator
 from jattn.functional import masked_softmax
 
 
+@without_qwix
 def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
     """Join `(output, lse)` pairs, as `attention(..., return_lse=True)` gives them.
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jattn._backends import reference
 from jattn._core.checks import as_array, check_count
+from jattn._core.qwix import without_qwix
 from jattn._core.statistics import Request, Statistics, from_weights
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
@@ -24,6 +25,7 @@ from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
 
 
+@without_qwix
 def statistics(
     q: ArrayLike,
     k: ArrayLike,

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
 from jattn._core.jax_internals import custom_partitioning
+from jattn._core.qwix import without_qwix
 from jattn._core.squeezed import Squeezed
 from jattn._engine.fine_mesh import on_fine_mesh
 
@@ -110,6 +111,7 @@ def partitioned(
     """Teach XLA to split `fn`, whose loops and foreign calls it would otherwise gather for."""
     added = [tuple(i for i, size in enumerate(x.shape) if size == 1) for x in arrays]
 
+    @without_qwix  # XLA calls `partition` while it compiles
     def restored(*squeezed: Array) -> list[Array]:
         return fn(*map(lax.expand_dims, squeezed, added))
 

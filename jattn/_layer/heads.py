@@ -4,8 +4,6 @@ NaN or overflow in masked padding would reach the parameters' gradients, as 0 * 
 go through each step as zeros, and are made NaN again afterwards, for the mask to hide or not.
 """
 
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from flax import struct
 from jax import Array
 
 from jattn._core.grid import batch_axes
+from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options
 from jattn._engine import sharding
@@ -85,18 +84,7 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*args, **static)
 
     on_mesh.__name__ = fn.__name__
-    jitted = jax.jit(on_mesh, static_argnames="weight_bytes")
-
-    def call(*args: Any, **static: Any) -> Any:
-        # Qwix would quantize attention's own products too, in a trace that plain calls share.
-        if (qwix := sys.modules.get("qwix._src.interception")) is None:
-            return jitted(*args, **static)
-        if not hasattr(qwix, "disable_interceptions"):
-            warnings.warn("This Qwix may quantize jattn's attention products too.", stacklevel=2)
-            return jitted(*args, **static)
-        return qwix.disable_interceptions(jitted)(*args, **static)
-
-    return call
+    return without_qwix(jax.jit(on_mesh, static_argnames="weight_bytes"))
 
 
 @_compiled

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 
 from jattn._core.checks import as_array, check_floating, check_keywords
+from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options
 from jattn._layer.settings import Settings
 from jattn.cache import KVCache
@@ -66,6 +67,7 @@ class Inputs(NamedTuple):
     out_sharding: Any
 
     @classmethod
+    @without_qwix  # users' functions are traced here
     def of(
         cls,
         settings: Settings,

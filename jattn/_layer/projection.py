@@ -12,6 +12,7 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jattn._core import qwix
 from jattn._engine.sharding import names_in, replicate
 
 
@@ -27,7 +28,7 @@ def project(
     """[..., features] -> [..., heads, d], or back, in x's type."""
     count = 2 if from_heads else 1
     out_sharding = _sharding(x, kernel, from_heads) if out_sharding is None else out_sharding
-    if out_sharding is None and not _is_watched():
+    if out_sharding is None and not _is_patched():
         return _as_matrix(x, kernel, bias, count, precision)
     # Tools such as Qwix patch dot_general, and look there for the kernel or their own object in its
     # place. So it must arrive unreshaped, and outside any `jax.jit` of ours.
@@ -40,19 +41,28 @@ def project(
 
 
 def check_all_read(kernel: Any, held: Iterable[str]) -> None:
-    """Adapters and quantized kernels mean something only while their tool is at work."""
+    """Refuse adapters, scales and quantized kernels, unless a rule of Qwix's reads them here."""
     unread = sorted(set(held) - {"kernel", "bias"})
-    if not isinstance(kernel, Array | np.ndarray):
+    is_plain = isinstance(kernel, Array | np.ndarray)
+    if is_plain and not unread:
+        return
+    rule = qwix.current_rule()
+    if hasattr(rule, "rank"):  # a LoraRule
+        unread = [name for name in unread if name not in ("kernel_lora_a", "kernel_lora_b")]
+    if getattr(rule, "act_static_scale", False):
+        unread = [name for name in unread if not name.endswith(("_scale", "_zero_point"))]
+    if not is_plain and getattr(rule, "weight_qtype", None) is None:
         unread.append(f"a kernel of type {type(kernel).__name__}")
-    if unread and not _is_watched():
+    if unread:
         raise ValueError(
-            f"A projection holds {', '.join(unread)}, which this layer cannot use. "
-            "If they are Qwix's, run the layer inside a method that Qwix was applied to."
+            f"A projection holds {', '.join(unread)}, which this call would ignore. If they are "
+            "Qwix's, run the layer inside a method that Qwix was applied to, with the rules that "
+            "made them."
         )
 
 
-def _is_watched() -> bool:
-    """Has a tool put other code in the place of `dot_general`'s?"""
+def _is_patched() -> bool:
+    """Has a tool, in any thread, put other code in the place of `dot_general`'s?"""
     code = getattr(jax.lax.dot_general, "__code__", None)
     return code is None or code.co_name != "dot_general"
 

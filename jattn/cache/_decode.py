@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jattn import masks
 from jattn._core.checks import check_keywords
+from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options, as_qkv, grid_of
 from jattn._engine import sharding
@@ -27,6 +28,7 @@ _OPTIONS = ("mask", "bias", "score_mod", "sinks", "scale", "dropout_rate", "rng"
 _KEYWORDS = (*_OPTIONS, "backend", "return_lse", "lengths", "causal", "layer")
 
 
+@without_qwix
 def decode(
     q: ArrayLike,
     k: ArrayLike,

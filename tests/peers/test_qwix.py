@@ -1,5 +1,7 @@
 """Qwix treats the layer's projections as it treats those of Flax's own layer."""
 
+import threading
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import qwix
 from flax import nnx
 
 import jattn
+from jattn import compat, scores
 from tests.support import layers, oracle
 from tests.support.problems import normal
 
@@ -105,3 +108,119 @@ def test_adapters_are_never_ignored():
     ):
         with pytest.raises(ValueError, match="Qwix was applied to"):
             model.decode(X, layer.init_cache(batch=2, capacity=7))
+
+
+def test_adapters_that_no_rule_reads_are_refused():
+    plain, layer = (
+        jattn.MultiHeadAttention(3),
+        jattn.nnx.MultiHeadAttention(3, 12, rngs=nnx.Rngs(0)),
+    )
+    variables = qwix.apply_lora_to_model(plain, lora()).init(KEY, X)
+    adapted = qwix.apply_lora_to_model(layer, lora(), X, rngs=nnx.Rngs(1))
+    only_query = qwix.LoraProvider(module_path="query", rank=2, alpha=4.0)
+    for provider in (only_query, qwix.QtProvider([qwix.QtRule(weight_qtype="int8")])):
+        with pytest.raises(ValueError, match=r"kernel_lora_a, kernel_lora_b.*rules"):
+            qwix.quantize_model(plain, provider).apply(variables, X)
+        with pytest.raises(ValueError, match=r"kernel_lora_a, kernel_lora_b.*rules"):
+            qwix.quantize_model(adapted, provider, X)
+    partly = qwix.apply_lora_to_model(plain, only_query)
+    assert np.isfinite(partly.apply(partly.init(KEY, X), X)).all()
+
+
+def test_quantized_kernels_and_static_scales_that_no_rule_reads_are_refused():
+    plain = jattn.MultiHeadAttention(3)
+    static = qwix.quantize_model(plain, int8(act_qtype="int8", act_static_scale=True))
+    y, variables = static.init_with_output(KEY, X)
+    np.testing.assert_array_equal(static.apply(variables, X), y)
+    with pytest.raises(ValueError, match="lhs_scale"):
+        qwix.quantize_model(plain, int8()).apply(variables, X)
+    variables = qwix.quantize_model(plain, int8()).init(KEY, X)
+    with pytest.raises(ValueError, match="a kernel of type WithAux"):
+        qwix.quantize_model(plain, int8(module_path="query")).apply(variables, X)
+
+
+def inside_qwix(fn):
+    """`fn()`, in a module whose activations Qwix quantizes."""
+
+    class Model(nn.Module):
+        def __call__(self):
+            return fn()
+
+    return qwix.quantize_model(Model(), int8(act_qtype="int8")).apply({})
+
+
+def test_qwix_in_another_thread_does_not_excuse_adapters():
+    plain, errors = jattn.MultiHeadAttention(3), []
+    variables = qwix.apply_lora_to_model(plain, lora()).init(KEY, X)
+
+    def elsewhere():
+        with pytest.raises(ValueError) as caught:
+            plain.apply(variables, X)
+        errors.append(str(caught.value))
+
+    thread = threading.Thread(target=elsewhere)
+    inside_qwix(lambda: (thread.start(), thread.join()))
+    assert "kernel_lora_a" in errors[0]
+
+
+def swapped(fn):
+    return lambda *qkv, **how: fn(*(x.swapaxes(1, 2) for x in qkv), **how).swapaxes(1, 2)
+
+
+def decoded(q, k, v, **how):
+    cache = jattn.KVCache.create(batch=1, capacity=q.shape[2], num_kv_heads=2, d_k=8)
+    return jattn.decode(q, k, v, cache, causal=False, **how)[0]
+
+
+def merged(q, k, v, **how):
+    halves = slice(0, 5), slice(5, None)
+    parts = (jattn.attention(q, k[:, :, x], v[:, :, x], return_lse=True, **how) for x in halves)
+    return jattn.merge_attention(*parts)[0]
+
+
+def on_a_mesh(q, k, v, **how):
+    mesh = jax.make_mesh((1,), ("heads",))
+    return jattn.parallel.attention(q, k, v, mesh=mesh, head_axis="heads", **how)
+
+
+def from_statistics(q, k, v, **how):
+    return np.asarray(jattn.statistics(q, k, **how).weight_map) @ v
+
+
+ENTRY_POINTS = {
+    "attention": jattn.attention,
+    "decode": decoded,
+    "jax.nn": swapped(compat.dot_product_attention),
+    "flax": swapped(compat.flax_attention_fn),
+    "merge": merged,
+    "parallel": on_a_mesh,
+    "statistics": from_statistics,
+    "steps": lambda q, k, v, backend: jattn.scaled_dot_product_attention(q, k, v)[0],
+    # The loops are traced when the caller's own program is lowered, after `attention` has returned.
+    "lowering": lambda *qkv, **how: jax.jit(lambda *x: jattn.attention(*x, **how))(*qkv),
+}
+
+
+@pytest.mark.parametrize("backend", ["tiled", "reference"])
+@pytest.mark.parametrize(("length", "name"), list(enumerate(ENTRY_POINTS, 30)))
+def test_attention_is_exact_inside_qwix_and_after_it(length, name, backend):
+    """Each has a length of its own, so that its first trace is made inside Qwix."""
+    q, k, v = (normal(seed, 1, 2, length, 8) for seed in range(3))
+    expected, _ = oracle.attention(q, k, v)
+    oracle.assert_close(inside_qwix(lambda: ENTRY_POINTS[name](q, k, v, backend=backend)), expected)
+    oracle.assert_close(ENTRY_POINTS[name](q, k, v, backend=backend), expected)
+
+
+def test_gradients_vmap_and_users_functions_are_exact_inside_qwix():
+    q, k, v = (normal(seed, 3, 2, 29, 8) for seed in range(3))
+    table = normal(3, 29, 5)
+    modifier = scores.from_fn(lambda s, h, i, j, t: s + jnp.einsum("d,d", t[i], t[j]), table)
+    attend = jax.jit(lambda *qkv: jattn.attention(*qkv, score_mod=modifier, backend="tiled"))
+
+    def run():
+        output, pull_back = jax.vjp(jax.vmap(attend), q, k, v)
+        return output, *pull_back(q)
+
+    output, gradients = oracle.attention(q, k, v, bias=np.float64(table) @ table.T)
+    expected = output, *map(gradients(q).get, "qkv")
+    jax.tree.map(oracle.assert_close, inside_qwix(run), expected)
