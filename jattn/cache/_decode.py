@@ -173,13 +173,8 @@ def _advance_in_stack(
         return _append(cache, k, v, alone.replace(counts=counts), options)
 
     stack, readings = jax.vmap(one_layer)(stack, jnp.arange(layers, dtype=jnp.int32))
-    result = jax.lax.platform_dependent(
-        readings,
-        cpu=lambda readings: step.own(jax.vmap(lambda each: attend(q, *each))(readings)),
-        # An accelerator's tiles span the examples, so it would read every layer.
-        default=lambda readings: attend(q, *step.own(readings)),
-    )
-    return result, stack, step.own(readings)
+    results = jax.vmap(lambda k, v, each: attend(q, k, v, each.replace(stacked=True)))(*readings)
+    return step.own(results), stack, step.own(readings)
 
 
 def _check_fits(cache: KVCache, k: Array, v: Array, options: Options) -> None:
