@@ -15,8 +15,9 @@ from jattn._core.checks import Shape, check_keywords, concrete
 from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, queries_of
-from jattn._engine.call import Call
-from jattn._engine.device import target
+from jattn._engine.call import Backend, Call
+from jattn._engine.device import Device, target
+from jattn._engine.opaque import Opaque
 from jattn._engine.sharding import replicate
 from jattn._engine.table import EMPTY, tile_table
 from jattn.masks import Mask
@@ -65,7 +66,7 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     checked, device = Options.of(queries_of(shapes[0]), **options), target(shapes)
     call = jax.eval_shape(checked.on_grid, *shapes)
     name, backend, reasons = choice.choose(checked.backend, call, device)
-    backward = _backward(name, call)
+    backward = _backward(name, backend, call, device)
     if name == "reference" or 0 in call.shape:
         return Explanation(name, reasons, 0.0, backward)
 
@@ -108,11 +109,11 @@ def mask_picture(
     return allowed, skipped, (rows, columns)
 
 
-def _backward(name: str, call: Call) -> dict[str, str]:
+def _backward(name: str, backend: Backend, call: Call, device: Device) -> dict[str, str]:
     fields = ("q", "k", "v", "bias", "score_mod", "sinks")
     given = [each for each in fields if jax.tree.leaves(getattr(call, each))]
-    if name in choice.OPAQUE:  # their one modifier, a cap, is a constant
-        return {each: name for each in given if each != "score_mod"}
+    if isinstance(backend, Opaque):
+        return backend.backward([each for each in given if each != "score_mod"], call, device)
     if name not in choice.KERNELS:
         return dict.fromkeys(given, name)
     own = {*choice.KERNELS[name]().gradients, "sinks"}

@@ -1,17 +1,17 @@
-"""One wrapper for the kernels that hide their backward pass, cuDNN and splash.
+"""One wrapper for cuDNN and splash, whose backward pass can be reached only through `jax.vjp`.
 
-Each pass is a primitive on the grid, so `vmap` adds a batch axis and sharding splits one. The
-output's tangent transposes into the kernel's backward pass. Whatever else is asked of it, and any
-platform but the kernel's, goes to the loops over tiles.
+Each pass is a JAX primitive, so `vmap` adds a batch axis to it and sharding splits one. `jax.grad`
+ends in the kernel's own backward pass. Other derivatives, and other platforms, use `tiled`'s loops.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.grid import grid_shape
 from jattn._core.jax_internals import (
@@ -25,7 +25,7 @@ from jattn._core.jax_internals import (
 from jattn._core.varying import match_varying_axes
 from jattn._engine import sharding, whole_rows
 from jattn._engine.call import Backend, Call
-from jattn._engine.device import Device
+from jattn._engine.device import Device, target
 from jattn._engine.kernel import Takes
 from jattn._engine.residuals import SplitVjp, inputs_of
 
@@ -45,16 +45,18 @@ class Opaque:
         drawback: why `auto` does without it on a call that it takes.
         loops: the backend for all that the kernel cannot do. Without one, that is an error.
         splits_by_rule: whether the platform's compiler takes a partitioning rule from Python.
+        gradient_limits: why it cannot give the gradients of these fields, for a call that it takes.
     """
 
     name: str
     platform: str | None
     device_refusal: Callable[[Device], str | None]
     takes: Takes
-    limits: Callable[[Call], str | None]
+    limits: Callable[[Call, Device], str | None]
     drawback: Callable[[Call], str | None]
     passes: SplitVjp
     splits_by_rule: bool
+    gradient_limits: Callable[[Call, Device, Collection[str]], str | None] = lambda *_: None
     loops: Backend | None = None
 
     def refusal(self, call: Call, device: Device) -> str | None:
@@ -63,10 +65,15 @@ class Opaque:
         query_axis = call.positions.rank - 2
         if any(any(sharding.type_spec(x)[query_axis:]) for x in jax.tree.leaves(call)):
             return "the sequence is sharded"
-        return self.takes.refusal(call) or self.limits(call)
+        return self.takes.refusal(call) or self.limits(call, device)
 
     def table(self, call: Call, device: Device) -> None:
         return None
+
+    def backward(self, fields: Sequence[str], call: Call, device: Device) -> dict[str, str]:
+        """For `explain`: what computes each field's gradient, if anything can."""
+        own = {x: self.name for x in fields if not self.gradient_limits(call, device, [x])}
+        return own if self.loops is None else dict.fromkeys(fields, "tiled") | own
 
     def run(self, call: Call) -> Array:
         arrays, tree = jax.tree.flatten(call)
@@ -75,7 +82,7 @@ class Opaque:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Pass:
-    """Takes the call's leaves, then what "forward" saved, then the arrays that it is linear in."""
+    """Its arguments are the call's leaves, then the residuals, then tangents or cotangents."""
 
     kernel: Opaque
     tree: Any
@@ -91,8 +98,8 @@ class _Pass:
         call = self.tree.unflatten(arrays[:end])
         return call, arrays[end : end + self.saved], arrays[end + self.saved :]
 
-    def whole(self, arrays: Arrays) -> Arrays:
-        """The same, with every array that has a derivative or serves one given all batch axes."""
+    def broadcast(self, arrays: Arrays) -> Arrays:
+        """Broadcast inputs and residuals to the full batch."""
         call, saved, linear = self.unpack(match_varying_axes(arrays))
         batch = grid_shape(arrays, call.positions.rank - 4)
 
@@ -106,7 +113,7 @@ class _Pass:
         return [*jax.tree.leaves(call.replace(**inputs)), *rest]
 
     def bind(self, arrays: Arrays) -> Arrays:
-        arrays, traced = self.whole(arrays), None
+        arrays, traced = self.broadcast(arrays), None
         if self.role != "tangent":
             # Traced now, because JAX must find a partitioning rule before it starts lowering.
             rank = self.unpack(arrays)[0].positions.rank
@@ -183,28 +190,37 @@ def _filled(results: Arrays, types: Sequence[Any], like: Arrays) -> list[Array]:
 
 def _jvp(arrays: Arrays, tangents: Sequence[Any], step: _Pass, traced: Any) -> tuple[Any, Any]:
     if step.role in ("tangent", "backward"):
-        differentiated = [i for i, x in enumerate(tangents) if not isinstance(x, Zero)]
+        return _jvp_by_loops(step, _FIRST_ORDER, arrays, tangents)
+    call, d_call = step.unpack(arrays)[0], step.unpack(tangents)[0]
+    # A mask has no derivative, and a cap is a constant.
+    given = inputs_of(d_call) | {"bias": d_call.bias}
+    linear = {name: x for name, x in given.items() if x is not None and not isinstance(x, Zero)}
+    if not linear:
+        results = step.bind(arrays)
+        return results, list(map(_zero_tangent, results))
+    if reason := step.kernel.gradient_limits(call, target(call), linear):
+        (output,), (d_output,) = _jvp_by_loops(step, reason, arrays, tangents)
+        saved = step.bind(arrays)[1:] if step.role == "forward" else []
+    else:
+        # Named, so that `save_only_these_names("jattn")` spares running the forward kernel again.
+        output, *saved = checkpoint_name(replace(step, role="forward").bind(arrays), "jattn")
+        tangent = replace(step, role="tangent", saved=len(saved), differentiated=tuple(linear))
+        (d_output,) = tangent.bind([*arrays, *saved, *linear.values()])
+    saved = saved if step.role == "forward" else []
+    return [output, *saved], [d_output, *map(_zero_tangent, saved)]
 
-        def of_differentiated(*values: Array) -> list[Array]:
-            moved = dict(enumerate(arrays)) | dict(zip(differentiated, values, strict=True))
-            return step.by_loops(_FIRST_ORDER, *moved.values())
 
-        return jax.jvp(
-            of_differentiated,
-            [arrays[i] for i in differentiated],
-            [tangents[i] for i in differentiated],
-        )
-    # A mask has no derivative, and any other option that these kernels take is a constant.
-    given = inputs_of(step.unpack(tangents)[0])
-    linear = {name: x for name, x in given.items() if not isinstance(x, Zero)}
-    results = replace(step, role="forward").bind(arrays)
-    d_results: list[Any] = [Zero(jax.typeof(x).to_tangent_aval()) for x in results]
-    if linear:
-        tangent = replace(
-            step, role="tangent", saved=len(results) - 1, differentiated=tuple(linear)
-        )
-        (d_results[0],) = tangent.bind([*arrays, *results[1:], *linear.values()])
-    return results[: len(traced.out_avals)], d_results[: len(traced.out_avals)]
+def _zero_tangent(x: Array) -> Any:
+    return Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _jvp_by_loops(step: _Pass, reason: str, arrays: Arrays, tangents: Sequence[Any]) -> Any:
+    nonzero = {i: x for i, x in enumerate(tangents) if not isinstance(x, Zero)}
+
+    def run(differentiated: dict[int, Array]) -> list[Array]:
+        return step.by_loops(reason, *(dict(enumerate(arrays)) | differentiated).values())
+
+    return jax.jvp(run, [{i: arrays[i] for i in nonzero}], [nonzero])
 
 
 def _transpose(cotangents: Any, *arrays: Any, step: _Pass, traced: Any) -> list[Array | None]:
@@ -218,16 +234,19 @@ def _transpose(cotangents: Any, *arrays: Any, step: _Pass, traced: Any) -> list[
 
 def _batch(arrays: Arrays, axes: Sequence[int | None], step: _Pass, traced: Any) -> tuple[Any, Any]:
     def run(arrays: Arrays) -> Arrays:
-        whole = step.whole(arrays)
+        whole = step.broadcast(arrays)
         call = step.unpack(whole)[0]
         types = [_output_type(call.q, call.v)]
         if traced is not None:
             types = [x.update(shape=(call.shape[0], *x.shape)) for x in traced.out_avals]
         if not call.shape[0]:
             return _filled([], types, whole)
-        if reason := step.kernel.limits(call):  # the mapped axis made it too large
+        # The mapped axis may have made the call too large, or its keys shared.
+        limits, device = step.kernel.limits, target(call)
+        if reason := limits(call, device) or limits(step.unpack(arrays)[0], device):
             # Nothing is saved, which is right: the backward pass is at least as large.
-            return _filled(step.by_loops(reason, *whole), types, whole)
+            results = step.by_loops(reason, *(arrays if step.role == "output" else whole))
+            return _filled(results, types, whole)
         return step.bind(whole)
 
     arrays = sharding.mapped_axis_first(arrays, axes)

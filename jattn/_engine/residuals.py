@@ -1,8 +1,8 @@
-"""The two passes of a kernel that offers only `jax.vjp`, with what they share laid on the grid.
+"""Split `jax.vjp` of a foreign kernel into a forward and a backward function.
 
-What `jax.vjp` saves has no layout by which to shard or batch it. But most of it is the inputs
-again, or is quickly made from them. The kernel's own work is what depends on both q and k: its
-output and its log-sum-exp. Only that is saved.
+The residuals of `jax.vjp` have no known layout, so they could not be sharded or batched. But most
+of them are the inputs again, or are cheap to recompute. Only those that depend on both q and k,
+the output and the log-sum-exp, are saved, with the batch and head axes in front.
 """
 
 import math
@@ -28,9 +28,11 @@ def pull_back(attend: Callable[[Call], Array], call: Call) -> tuple[Array, Any]:
 
 
 class SplitVjp(NamedTuple):
-    """Attributes:
-    attend: the output on the grid, from a call whose inputs are whole along the batch axes.
-    heads_axis: where the heads lie in a saved array of some rank. The examples come first.
+    """A kernel's forward and backward pass.
+
+    Attributes:
+        attend: runs the kernel on a call whose inputs are broadcast to the full batch.
+        heads_axis: which axis of a residual holds the heads, given its rank. The batch is first.
     """
 
     attend: Callable[[Call], Array]
@@ -57,7 +59,7 @@ class SplitVjp(NamedTuple):
         return tree.unflatten([leaves[i] for i in sorted(leaves)])(d_output)[0]
 
     def _trace(self, call: Call) -> tuple[Any, Any, list[int]]:
-        """Gives the output and the pullback's leaves. Then its tree, and which results to save."""
+        """A jaxpr of the output and the residuals, the pullback's tree, and which to save."""
         trees = []
 
         def run(call: Call) -> list[Array]:

@@ -1,11 +1,16 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jattn
+import jattn.compat
 from jattn import masks
-from tests.support import oracle
+from jattn._backends import cudnn
+from jattn._engine.device import target
+from tests.support import gpus, oracle
 from tests.support.problems import Problem, normal
 
 SUITABLE = {"dtype": jnp.bfloat16, "d_k": 16, "d_v": 16, "q_len": 17, "q_offset": None}
@@ -18,10 +23,8 @@ Q, K, V = normal(0, 3, 2, 4, 10, 8, dtype=jnp.bfloat16)
     "options",
     [
         {"q_len": 11, "scale": 0.4},
-        {"mask": "causal", "q_offset": 0},
-        {"mask": "causal", "dtype": np.float16},
-        {"mask": ("&", ("window", 5, 2), ("window", 3, 0))},
-        {"mask": ("window", 0, 0), "kv_heads": 1},
+        {"mask": "causal", "q_offset": 0, "dtype": np.float16},
+        {"mask": ("&", ("window", 5, 2), ("window", 3, 0)), "kv_heads": 1},
         {"mask": "lengths", "q_len": 11, "batch": 40},
         {"mask": ("&", "lengths", ("&", "causal", "lengths")), "batch": 40},
         # As an array:
@@ -45,7 +48,7 @@ def test_matches_the_oracle(options):
     ("options", "reason"),
     [
         ({"dtype": np.float32}, "bfloat16"),
-        ({"d_k": 136, "d_v": 136}, "up to 128"),
+        ({"d_k": 264, "d_v": 264}, "up to 256"),
         ({"d_v": 8}, "equal to d_v"),
         (HALF | {"mask": "causal", "q_len": 11, "q_offset": 6}, "as many queries"),
         (HALF | {"mask": "causal", "q_offset": 1}, "no q_offset"),
@@ -54,7 +57,10 @@ def test_matches_the_oracle(options):
         (HALF | {"mask": "padding"}, "only causal"),
         ({"scale": -1.0}, "positive scale"),
         (HALF | {"mask": "array"}, "only causal"),
-        ({"bias": (0, 0, 1, 1)}, "no bias"),
+        (HALF | {"bias": (0, 0, 1, 1)}, "outweigh"),
+        ({"q_len": 1, "mask": "padding"}, "only causal and lengths"),
+        ({"q_len": 1, "mask": ("window", 3, 0), "q_offset": 9}, "only causal and lengths"),
+        ({"q_len": 1, "bias": (0, 0, 1, 1)}, "no bias"),
         ({"modifiers": ("cap",)}, "no score_mod"),
         ({"sinks": True}, "no sinks"),
     ],
@@ -87,17 +93,17 @@ def test_auto_takes_it_up_to_its_limits(q, k_len, mask, reason):
 
 
 @pytest.mark.usefixtures("cudnn_values")
-def test_examples_that_vmap_adds_count_toward_the_limit():
-    q = normal(0, 256, 256, 1, 2, 8, dtype=jnp.bfloat16)
+def test_examples_that_vmap_adds_count_toward_the_limit(monkeypatch):
+    monkeypatch.setattr(cudnn, "MAX_EXAMPLES", 5)
 
     def gradient(backend):
         def loss(q):
             return jattn.attention(q, q, q, backend=backend).astype("f4").sum()
 
-        return jax.jit(jax.vmap(jax.grad(loss)))(q)
+        return jax.jit(jax.vmap(jax.grad(loss)))(np.stack([Q, K, V]))
 
     oracle.assert_close(gradient("auto"), gradient("reference"), jnp.bfloat16)
-    with pytest.raises(ValueError, match="65,535"):
+    with pytest.raises(ValueError, match="at most 5 examples, and this call counts as 6"):
         gradient("cudnn")
 
 
@@ -139,15 +145,13 @@ def test_vmap_on_any_axis_inside_and_outside_grad():
     "derivative",
     [
         lambda f: jax.jvp(f, (Q,), (Q,)),
-        lambda f: jax.jacfwd(f)(Q),
-        lambda f: jax.jvp(jax.grad(f), (Q,), (Q,)),
         lambda f: jax.grad(lambda q: jax.grad(f)(q).sum())(Q),
     ],
-    ids=["jvp", "jacfwd", "hessian-vector product", "gradient of gradient"],
+    ids=["jvp", "gradient of gradient"],
 )
 def test_other_derivatives_point_to_tiled(derivative):
     with pytest.raises(ValueError, match="backend='tiled'"):
-        derivative(lambda q: loss("cudnn")(q, K, 7))
+        jax.jit(lambda: derivative(lambda q: loss("cudnn")(q, K, 7)))()
 
 
 @pytest.mark.usefixtures("cudnn_lowering")
@@ -172,3 +176,135 @@ def test_auto_lowers_to_the_right_call(mask, mask_type, keys, dense):
     assert all(f"sliding_window_length: {keys}," in line for line in calls)
     assert ("10x10x" in text) == dense
     assert "__cudnn" not in attend.trace(Q).lower(lowering_platforms=("cpu",)).as_text()
+
+
+def check_with_a_constant_bias(problem, differentiated="qkv"):
+    arrays = problem.poisoned()
+
+    @jax.jit
+    def both(qkv, bias):
+        output, pullback = jax.vjp(lambda x: problem.run(x | bias, backend="cudnn"), qkv)
+        return output, *pullback(problem.cotangent)
+
+    output, gradients = both({name: arrays[name] for name in "qkv"}, {"bias": arrays["bias"]})
+    expected, wanted = problem.expected()
+    oracle.assert_close(output, expected, jnp.bfloat16)
+    for name in differentiated:
+        oracle.assert_close(gradients[name], wanted[name], jnp.bfloat16, name)
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias": (0, 1, 1, 1), "mask": ("&", "causal", "lengths")},
+        {"bias": (1, 0, 0, 1), "q_len": 11},
+    ],
+    ids=str,
+)
+def test_a_bias_with_empty_rows_and_poisoned_keys(options):
+    problem = Problem(**SUITABLE | options)
+    problem.arrays["bias"][..., 4] = problem.arrays["bias"][-1, -1, -1] = -np.inf
+    check_with_a_constant_bias(problem)
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize(("low", "differentiated"), [(-5000, "qkv"), (-3e38, "v")])
+def test_rows_of_a_very_low_bias_read_no_masked_key(low, differentiated):
+    problem = Problem(("window", 3, 1), **SUITABLE, bias=(0, 0, 0, 1))
+    problem.arrays["bias"][..., :9] = low
+    check_with_a_constant_bias(problem, differentiated)
+
+
+@pytest.mark.usefixtures("cudnn_values")
+def test_a_float32_bias_is_not_rounded():
+    assert (
+        "only in bfloat16" in jattn.explain(Q, K, V, bias=np.eye(10, dtype="f4")).reasons["cudnn"]
+    )
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize(
+    ("options", "field", "reason"),
+    [
+        ({"bias": (0, 1, 1, 1)}, "bias", "no gradient for a bias"),
+        ({"q_len": 1, "mask": "lengths"}, "q", "no backward pass for a single query"),
+    ],
+)
+def test_a_gradient_that_it_lacks_comes_from_tiled_or_is_refused(options, field, reason):
+    problem = Problem(**SUITABLE | options)
+    plan = problem.run(problem.arrays, jattn.explain)
+    assert (plan.backend, plan.backward[field]) == ("cudnn", "tiled")
+    problem.check(problem.poisoned())
+    assert field not in problem.run(problem.arrays, jattn.explain, backend="cudnn").backward
+    with pytest.raises(ValueError, match=reason):
+        problem.solve(backend="cudnn")
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize(
+    ("gpu", "forward", "backward"),
+    [("A100", False, False), ("H100", True, True), ("B200", True, False), ("5090", True, False)],
+)
+def test_heads_of_width_256(gpu, forward, backward):
+    if target().platform == "cuda" and target().capability != 9:
+        pytest.skip("JAX's wrapper goes by the real card")
+    problem = Problem("causal", **SUITABLE | {"d_k": 256, "d_v": 256})
+    with gpus.pretend(gpu):
+        plan = problem.run(problem.arrays, jattn.explain)
+        assert (plan.backend == "cudnn", plan.backward["q"] == "cudnn") == (forward, backward)
+        if backward:
+            problem.check(backend="cudnn")
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mask": ("&", "causal", "lengths"), "q_offset": np.array([-1, 0, 9, 40]), "batch": 4},
+        {"kv_heads": 1, "dtype": np.float16},
+    ],
+    ids=str,
+)
+def test_one_query_with_and_without_nan_past_the_end(options):
+    problem = Problem(**SUITABLE | {"q_len": 1} | options)
+    run = jax.jit(lambda arrays: problem.run(arrays, backend="cudnn"))
+    for arrays in problem.arrays, problem.poisoned():
+        oracle.assert_close(run(arrays), problem.expected()[0], problem.dtype)
+
+
+@pytest.mark.usefixtures("cudnn_values")
+def test_one_query_in_the_layout_of_jax_nn():
+    q, k, v = (x.swapaxes(1, 2) for x in (Q[:, :, :1], K[:, :2], V[:, :2]))
+    n = np.array([3, 9], "i4")
+    output = jattn.compat.dot_product_attention(q, k, v, mask=masks.lengths(n), backend="cudnn")
+    allowed = np.arange(10) < n[:, None, None, None]
+    expected = oracle.attention(Q[:, :, :1], K[:, :2], V[:, :2], allowed=allowed)[0]
+    oracle.assert_close(output.swapaxes(1, 2), expected, jnp.bfloat16)
+
+
+@pytest.mark.usefixtures("cudnn_values")
+def test_a_clean_cache_is_decoded_by_the_kernel_alone(monkeypatch):
+    class NotToBeUsed:
+        def run(self, call):
+            return jnp.full_like(call.q, jnp.nan)
+
+    monkeypatch.setattr(cudnn, "tiled", SimpleNamespace(BACKEND=NotToBeUsed()))
+    cache = jattn.KVCache.create(batch=2, capacity=13, num_kv_heads=2, d_k=8, dtype=jnp.bfloat16)
+
+    @jax.jit
+    def last_step(q, k, v):
+        filled = jattn.decode(q, k, v, cache, np.array([9, 2]), backend="reference")[1]
+        return jattn.decode(q[:, :, 9:], k[:, :, 9:], v[:, :, 9:], filled, backend="cudnn")[0]
+
+    allowed = (np.arange(10) < np.array([9, 2])[:, None, None, None]) | (np.arange(10) == 9)
+    expected = oracle.attention(Q[:, :, 9:], K[:, :2], V[:, :2], allowed=allowed)[0]
+    oracle.assert_close(last_step(Q, K[:, :2], V[:, :2]), expected, jnp.bfloat16)
+
+
+@pytest.mark.usefixtures("cudnn_lowering")
+def test_single_queries_that_share_their_keys_do_not_copy_them():
+    assert "would copy" in jattn.explain(Q[:, :, :1], K[:1], V[:1]).reasons["cudnn"]
+    mapped = jax.jit(jax.vmap(lambda q: jattn.attention(q, K, V)))
+    traced = mapped.trace(np.stack([Q[:, :, :1]] * 3))
+    assert "__cudnn" not in traced.lower(lowering_platforms=("cuda",)).as_text()

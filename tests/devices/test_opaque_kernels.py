@@ -174,3 +174,19 @@ def test_splash_trades_the_sequence_for_heads(splash):
     sizes = {"heads": 4, "kv_heads": 4, "q_len": 12, "k_len": 20, "batch": 1}
     attention = partial(jattn.parallel.attention, mesh=mesh_of("explicit", x=4), seq_axis="x")
     Problem("causal", ("cap",), q_offset=8, **sizes).check(attention=attention, backend=splash)
+
+
+@pytest.mark.usefixtures("cudnn_values")
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("options", [{"q_len": 1}, {"bias": (0, 1, 1, 1)}], ids=str)
+def test_cudnn_with_one_query_or_a_bias(kind, options):
+    problem = Problem("lengths", batch=4, heads=4, kv_heads=2, **HALF | options)
+    mesh = mesh_of(kind, data=2, model=2)
+
+    def placed(arrays):
+        specs = {name: P(None if name == "bias" else "data", "model") for name in arrays}
+        return {name: put(mesh, specs[name], x) for name, x in arrays.items()}
+
+    run = compile_locally(partial(problem.run, backend="cudnn"), placed(problem.arrays))
+    for arrays in problem.arrays, problem.poisoned():
+        oracle.assert_close(run(placed(arrays)), problem.expected()[0], problem.dtype)

@@ -9,7 +9,6 @@ import jattn
 from jattn import masks
 from jattn._backends.splash import backend as splash_backend
 from tests.support import oracle
-from tests.support.cudnn_stand_ins import pretend_installed
 from tests.support.problems import normal
 from tests.support.tpu import pretend
 
@@ -38,6 +37,10 @@ def summed(f):
     return lambda q: jnp.sin(f(q).astype("f4")).sum()
 
 
+def saving_names(f):
+    return jax.checkpoint(f, policy=jax.checkpoint_policies.save_only_these_names("jattn"))
+
+
 def scanned(f):
     return lambda q: jax.lax.scan(lambda x, _: (f(x), None), q, length=2)[0]
 
@@ -50,15 +53,14 @@ TRANSFORMS = {
     "gradient of gradient": lambda f: jax.grad(summed(jax.grad(summed(f))))(Q),
     "gradient of jvp": lambda f: jax.grad(summed(lambda q: jax.jvp(f, (q,), (V,))[1]))(Q),
     "transposed pullback": lambda f: jax.linear_transpose(jax.vjp(f, Q)[1], Q)((V,))[0],
-    "scan and checkpoint": lambda f: jax.grad(summed(scanned(jax.checkpoint(f))))(Q),
+    "scan and checkpoint": lambda f: jax.grad(summed(scanned(saving_names(f))))(Q),
     "no examples": lambda f: jax.vmap(jax.grad(summed(f)))(jnp.zeros((0, *Q.shape), Q.dtype)),
 }
 
 
 @pytest.mark.parametrize(
     ("kernel", "name"),
-    [("cudnn", name) for name in TRANSFORMS]
-    + [("splash", name) for name in ("jvp", "several cotangents", "gradient of gradient")],
+    [("cudnn", name) for name in TRANSFORMS] + [("splash", "several cotangents")],
     indirect=["kernel"],
 )
 def test_transformations(kernel, name):
@@ -79,6 +81,25 @@ def test_a_gradient_runs_each_pass_of_the_kernel_once_and_nothing_else(wrap):
     assert "dot_general" not in text
 
 
+def passes(jaxpr):
+    """Of the kernel, in the order in which they run."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "jattn_opaque":
+            yield equation.params["step"].role
+        elif inner := equation.params.get("jaxpr"):
+            yield from passes(inner)
+
+
+@pytest.mark.parametrize("kernel", ["cudnn", "splash"], indirect=True)
+def test_saving_the_name_jattn_spares_a_second_forward_pass(kernel):
+    def under(checkpoint):
+        step = jax.value_and_grad(summed(checkpoint(lambda q: attend("auto", q))))
+        return list(passes(jax.make_jaxpr(step)(Q)))
+
+    assert under(saving_names) == ["forward", "backward"]
+    assert under(jax.checkpoint)[1:] == ["forward", "backward"]
+
+
 @pytest.mark.usefixtures("cudnn_values")
 def test_a_mask_array_is_not_kept_for_the_backward_pass():
     q, ids = jnp.zeros((1, 1, 512, 8), jnp.bfloat16), np.zeros((1, 512), np.int32)
@@ -93,20 +114,11 @@ def test_a_mask_array_is_not_kept_for_the_backward_pass():
 def test_on_another_platform_auto_runs_the_loops_and_a_named_kernel_refuses():
     if jax.default_backend() != "cpu":
         pytest.skip("it needs a device without cuDNN")
-    got, wanted = (jax.grad(summed(lambda q, x=x: attend(x, q)))(Q) for x in ("auto", "reference"))
+    steps = (jax.jit(jax.grad(summed(lambda q, x=x: attend(x, q)))) for x in ("auto", "reference"))
+    got, wanted = (step(Q) for step in steps)
     oracle.assert_close(got, wanted, jnp.bfloat16)
     with pytest.raises(ValueError, match="it is for cuda, and this program is for another device"):
         attend("cudnn", Q)
-
-
-@pytest.mark.parametrize(
-    ("kind", "backend"),
-    [("Tesla T4", "reference"), ("NVIDIA A100-SXM4-80GB", "cudnn"), ("NVIDIA B200", "cudnn")],
-)
-def test_the_choice_follows_the_gpu_that_is_compiled_for(monkeypatch, kind, backend):
-    pretend_installed(monkeypatch)
-    with pretend(kind, "cuda"):
-        assert jattn.explain(Q, K, V, mask=MASK, precision="default").backend == backend
 
 
 def test_a_machine_without_cudnn_compiles_for_a_gpu_without_it():

@@ -22,8 +22,9 @@ def scores_of(q, k, bias, kv_len, *, scale, mask_type, sliding_window_length, va
     k = jnp.repeat(k, heads // k.shape[2], 2)
     scores = scale * jnp.einsum("bqhd,bkhd->bhqk", q, k)
     if variadic_args[0]:
-        assert bias.shape[0] in (1, examples)
-        scores += bias.astype("f4")
+        assert bias.shape[0] in (1, examples) and bias.shape[1] in (1, heads)
+        assert bias.dtype == jnp.bfloat16, "a float32 bias has given NaN"
+        scores += jnp.where(abs(bias) < 2.0**43, bias, jnp.nan).astype("f4")
     ahead = jnp.arange(k.shape[1]) - jnp.arange(q_len)[:, None]
     allowed = jnp.ones(scores.shape, bool)
     if "CAUSAL" in mask_type.name:
@@ -49,6 +50,7 @@ def forward(q, k, v, bias, q_len, kv_len, *unused, is_training, **options):
 @jax.numpy_rank_promotion("allow")
 def backward(q, k, v, bias, q_len, kv_len, *others, **options):
     """From the saved output and log-sum-exp, so that wrong ones show."""
+    assert q.shape[1] > 1, "it has given NaN for a single query"
     lse, output, d_output = (x.astype("f4") for x in others[4:7])
     wide = [x.astype("f4") for x in (q, k, v)]
     scores, to_q_and_k = jax.vjp(lambda q, k: scores_of(q, k, bias, kv_len, **options), *wide[:2])
@@ -58,7 +60,7 @@ def backward(q, k, v, bias, q_len, kv_len, *others, **options):
     dq, dk = to_q_and_k(weights * (d_weights - shift))
     if options["mask_type"].name == "NO_MASK" and k.shape[1] % 128 == 64:
         dq += 0 * jnp.exp(-lse).swapaxes(1, 2)[..., None]  # it scores the rest of the tile as 0
-    d_bias = [jnp.zeros_like(bias)] if options["variadic_args"][1] else []
+    d_bias = [jnp.full_like(bias, jnp.nan)] if options["variadic_args"][1] else []
     return [x.astype(q.dtype) for x in (dq, dk, dv)] + d_bias
 
 

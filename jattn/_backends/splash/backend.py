@@ -65,7 +65,7 @@ def _device_refusal(device: Device) -> str | None:
     return None
 
 
-def _limits(call: Call) -> str | None:
+def _limits(call: Call, device: Device) -> str | None:
     terms = sort_terms(call.mask)
     if jax.enable_x64.value:
         return "JAX cannot lower it in 64-bit mode (jax_enable_x64)"
