@@ -1,21 +1,21 @@
-"""A view of config.json that remembers what was asked for, so that the rest can be refused."""
+"""Reads config.json and tracks which options were read, so that unknown ones can be refused."""
 
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jattn.convert._vocabulary import NEUTRAL, may_concern_attention
+from jattn.convert._unknown_options import NEUTRAL, may_concern_attention
 
 _REQUIRED: Any = object()
-_MOST_KEYS = 1000
+_MAX_KEYS = 1000
 
 _REPR = reprlib.Repr()
 _REPR.maxlevel, _REPR.maxlist, _REPR.maxstring = 1, 6, 100
-brief = _REPR.repr  # for whatever a file holds, which may be of any size
+shorten = _REPR.repr  # for error messages, since a value in a file may be huge
 
 
 class Config:
-    """Options by their usual names. `keys` and `defaults` are a family's: see `Attention`."""
+    """A config's options, by Llama's names. `keys` maps those to the names in this file."""
 
     def __init__(
         self,
@@ -24,14 +24,14 @@ class Config:
         keys: Mapping[str, str] | None = None,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        if len(values) > _MOST_KEYS:
-            raise ValueError(f"{where} has {len(values)} options. No model has over {_MOST_KEYS}.")
+        if len(values) > _MAX_KEYS:
+            raise ValueError(f"{where} has {len(values)} options. No model has over {_MAX_KEYS}.")
         self.values, self.where = values, where
         self._keys, self.defaults = keys or {}, defaults or {}
         self.understood = {key for name in self.defaults for key in self._spellings(name)}
 
     def get(self, name: str, kind: type, unset: Any = _REQUIRED) -> Any:
-        """The option's value, else the family's default. `unset` stands in for null or neither."""
+        """The option's value or its default. If that is null, `unset`, or else an error."""
         self.understood.update(self._spellings(name))
         key = self._key(name)
         value = self.values.get(key, self.defaults.get(name))
@@ -70,26 +70,26 @@ class Config:
     def refusal(self, name: str, supported: str) -> ValueError:
         key = self._key(name)
         return ValueError(
-            f"{self.where} has {key}={brief(self.values.get(key))}, but from_pretrained supports "
-            f"only {supported}. Correct it if it is a mistake, or else build a "
+            f"{self.where} has {key}={shorten(self.values.get(key))}, but from_pretrained "
+            f"supports only {supported}. Correct it if it is a mistake, or else build a "
             "jattn.MultiHeadAttention yourself."
         )
 
-    def refuse_unread(self, ignore: Collection[str], all_matter: bool = False) -> None:
+    def refuse_unread(self, ignore: Collection[str], strict: bool = False) -> None:
         unread = sorted(key for key in self.values.keys() - self.understood if self._is_set(key))
         for key in unread:
             if key in NEUTRAL:
                 raise ValueError(
-                    f"{self.where} has {key}={brief(self.values[key])}, which changes attention "
+                    f"{self.where} has {key}={shorten(self.values[key])}, which changes attention "
                     "and is not supported for this model_type. It cannot be ignored: if the model "
                     "was trained without it, remove it from the file."
                 )
-        suspects = unread if all_matter else filter(may_concern_attention, unread)
-        if unknown := [key for key in suspects if key not in ignore]:
+        doubtful = unread if strict else filter(may_concern_attention, unread)
+        if unknown := [key for key in doubtful if key not in ignore]:
             raise ValueError(
                 f"{self.where} has options that from_pretrained does not understand: "
-                f"{brief(unknown)}. If you know that they leave attention as it is, pass "
-                f"ignore={brief(unknown)}."
+                f"{shorten(unknown)}. If you know that they leave attention as it is, pass "
+                f"ignore={shorten(unknown)}."
             )
 
     def _is_set(self, key: str) -> bool:

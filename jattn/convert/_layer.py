@@ -1,4 +1,4 @@
-"""The record that every converter returns, and the step that fills it from joined matrices."""
+"""`Converted`, which every converter returns, and how it is built from PyTorch's matrices."""
 
 import dataclasses
 import operator
@@ -46,12 +46,12 @@ class Converted:
     cross: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        """Calls `module.apply`, with its own mask and modifier ahead of any that are given."""
+        """Calls `module.apply`, combining the model's mask and score_mod with any given."""
         method = options.get("method") or "__call__"
         method = getattr(method, "__name__", method)
         context = inputs[1] if len(inputs) > 1 else options.get("context")
-        reads_itself = context is None and method in ("__call__", "trace", "project_heads")
-        if self.cross and (reads_itself or method == "decode"):
+        is_self_attention = context is None and method in ("__call__", "trace", "project_heads")
+        if self.cross and (is_self_attention or method == "decode"):
             raise ValueError("This is cross-attention: call it with (x, the encoder's output).")
         if method not in _UNMASKED_METHODS:
             for name, join in (("mask", operator.and_), ("score_mod", chain)):

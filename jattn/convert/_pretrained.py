@@ -8,19 +8,20 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jattn.convert._config import Config, brief
-from jattn.convert._declaration import Attention
+from jattn.convert._checkpoint import Checkpoint
+from jattn.convert._config import Config, shorten
 from jattn.convert._decoders import DECODER
 from jattn.convert._encoders import PARTS, TEXT, VISION
-from jattn.convert._files import Checkpoint
+from jattn.convert._family import Family
 from jattn.convert._layer import Converted
 from jattn.convert._reader import read_layer
+from jattn.convert._sizes import default_sizes
 from jattn.convert._weights import Weights
 
 FAMILIES = PARTS | {name: {"decoder": each, "text": each} for name, each in DECODER.items()}
 FAMILIES |= {name: {"encoder": each, "text": each} for name, each in TEXT.items()}
 FAMILIES |= {name: {"encoder": each, "vision": each} for name, each in VISION.items()}
-# Models made of others: each part's `model_type`, unless its own section of the config names one.
+# Multimodal models: each part's `model_type`, unless its own section of the config names one.
 WRAPPERS = {
     "clip": {"text": "clip_text_model", "vision": "clip_vision_model"},
     "gemma3": {"text": "gemma3_text", "vision": "siglip_vision_model"},
@@ -28,8 +29,8 @@ WRAPPERS = {
     "qwen2_vl": {"text": "qwen2_vl_text"},
     "siglip": {"text": "siglip_text_model", "vision": "siglip_vision_model"},
 }
-# Roots with other layers of the same names: a wrapper's other part, and multi-token prediction.
-_ELSEWHERE = {"text": "vision_(model|tower)", "vision": "(text|language)_model", None: r"\.mtp$"}
+# Submodels whose layers have the same names: a wrapper's other part, and multi-token prediction.
+_OTHER_ROOTS = {"text": "vision_(model|tower)", "vision": "(text|language)_model", None: r"\.mtp$"}
 
 
 def from_pretrained(
@@ -39,6 +40,8 @@ def from_pretrained(
     part: str | None = None,
     param_dtype: DTypeLike | None = None,
     revision: str | None = None,
+    subfolder: str | os.PathLike[str] | None = None,
+    variant: str | None = None,
     ignore: Collection[str] = (),
 ) -> Converted:
     """Reads one attention layer of a model from one of the families in docs/checkpoints.md.
@@ -53,14 +56,16 @@ def from_pretrained(
             part, or else its "encoder" or "text".
         param_dtype: the parameters' type. By default float32, which holds every narrower type
             exactly; float64 weights stay float64 if JAX has it enabled.
-        revision: a branch, tag or commit on the hub.
+        revision: a branch, tag or commit on the hub. All files come from one commit.
+        subfolder: the folder that holds config.json and the weights, if it is not the top one.
+        variant: a word in the weights' file name: "fp16" reads model.fp16.safetensors.
         ignore: unknown options in config.json that you know to leave attention as it is.
     """
     if isinstance(layer, bool) or not isinstance(layer, int | np.integer):
         raise TypeError(f"layer must be an integer index, got {layer!r}.")
     ignore = {ignore} if isinstance(ignore, str) else set(ignore)
-    checkpoint = Checkpoint(name_or_folder, revision)
-    outer = inner = Config(checkpoint.config())
+    checkpoint = Checkpoint(name_or_folder, revision, subfolder, variant)
+    outer = inner = checkpoint.config
     model_type, wrapped = outer.get("model_type", str), None
     if model_type in WRAPPERS:
         wrapped, part = _choose(WRAPPERS[model_type], part, model_type), None
@@ -69,13 +74,14 @@ def from_pretrained(
         raise inner.refusal("model_type", ", ".join(sorted(FAMILIES | WRAPPERS)))
     family = FAMILIES[model_type][_choose(FAMILIES[model_type], part, model_type)]
 
-    config = Config(inner.values, inner.where, family.keys, family.options)
-    config.understood.update(family.spare_keys.split())
+    defaults = default_sizes(model_type) | dict(family.options)
+    config = Config(inner.values, inner.where, family.keys, defaults)
+    config.understood.update(family.unused_keys.split())
     _refuse_other_code(family, outer, ignore)
-    spared = outer.get("quantization_config", dict, {}).get("modules_to_not_convert")
-    if isinstance(spared, list) and "model.layers.*.self_attn" in spared:  # as gpt-oss has it
+    unquantized = outer.get("quantization_config", dict, {}).get("modules_to_not_convert")
+    if isinstance(unquantized, list) and "model.layers.*.self_attn" in unquantized:  # gpt-oss
         ignore.add("quantization_config")
-    weights = Weights(checkpoint, _ELSEWHERE[wrapped])
+    weights = Weights(checkpoint, _OTHER_ROOTS[wrapped])
     converted = read_layer(family, config, weights, int(layer), param_dtype, ignore)
     if inner is not outer:  # some wrappers repeat their part's options, to no effect
         outer.understood = config.understood - {"is_causal"}
@@ -99,16 +105,16 @@ def _unwrap(outer: Config, part: str, usual_type: str) -> tuple[Config, str]:
     return outer, usual_type
 
 
-def _refuse_other_code(family: Attention, config: Config, ignore: Collection[str]) -> None:
+def _refuse_other_code(family: Family, config: Config, ignore: Collection[str]) -> None:
     """A model with classes of its own may compute anything, such as a Llama that is not causal."""
     for role, target in config.get("auto_map", dict, {}).items():
         is_model = role.startswith(("AutoModel", "AutoConfig"))
-        is_merged = isinstance(target, str) and re.fullmatch(family.merged_code, target)
-        if is_model and not is_merged and "auto_map" not in ignore:
+        is_upstreamed = isinstance(target, str) and re.fullmatch(family.upstreamed_classes, target)
+        if is_model and not is_upstreamed and "auto_map" not in ignore:
             raise ValueError(
-                f"config.json's auto_map names custom code, {brief(target)}, which from_pretrained "
-                "cannot follow. If its attention is that of transformers' own class, pass "
-                "ignore=['auto_map']."
+                f"config.json's auto_map names custom code, {shorten(target)}, which "
+                "from_pretrained cannot follow. If its attention is that of transformers' own "
+                "class, pass ignore=['auto_map']."
             )
     names = [name for name in config.get("architectures", list, []) if isinstance(name, str)]
     if "rope_theta" in family.options and re.search("Bi(Model|For|direc)", " ".join(names)):

@@ -1,4 +1,4 @@
-"""Follows a family's declaration, from a config and weights to a layer."""
+"""Builds a layer from a config and weights, as its `Family` describes them."""
 
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -9,18 +9,18 @@ from jax.typing import DTypeLike
 
 from jattn import masks, scores
 from jattn.convert._config import Config
-from jattn.convert._declaration import Attention
+from jattn.convert._family import Family
 from jattn.convert._layer import Converted, Linear, assemble
 from jattn.convert._rope import read_rope
 from jattn.convert._weights import Weights
 
 _PROJECTIONS = {"q": "query", "k": "key", "v": "value", "g": "gate", "o": "out"}
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_LONGEST_DISTANCE = 2**20  # the bias is laid out for every distance up to the model's
+_MAX_DISTANCE = 2**20  # the relative bias keeps an entry for every distance
 
 
 def read_layer(
-    family: Attention,
+    family: Family,
     config: Config,
     weights: Weights,
     layer: int,
@@ -41,16 +41,17 @@ def read_layer(
     }
     if "rope_theta" in family.options:
         rope = read_rope(family, config, _SLIDING if window else _FULL, shape.d_k, ignore)
-        settings["rope"] = rope if family.rotates(config, layer) else None
+        settings["rope"] = rope if family.has_rope(config, layer) else None
     if family.qk_norm:
         settings["norm_epsilon"] = config.get("rms_norm_eps", float, 1e-6)
     config.refuse_unread(ignore)  # before any weights are downloaded
 
-    module = weights.under(family.module.replace("{}", str(layer)))
-    projections, others = _projections(family, module, shape), _others(family, module, shape)
+    module = weights.module(family.module.replace("{}", str(layer)))
+    projections = _projections(family, module, shape)
+    others = _sinks_and_norms(family, module, shape)
     bare = assemble(projections, shape.heads, param_dtype, others, **settings)
     score_mod = _score_mod(family, config, weights, bare, causal)
-    module.refuse_unread(*family.spare_weights.split())
+    module.refuse_unread(*family.unused_weights.split())
     return Converted(bare.module, bare.variables, _mask(causal, window), score_mod, family.cross)
 
 
@@ -65,7 +66,7 @@ class _Shape(NamedTuple):
         return (self.kv_heads if letter in "kv" else self.heads) * self.d_k
 
 
-def _shape(family: Attention, config: Config) -> _Shape:
+def _shape(family: Family, config: Config) -> _Shape:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -76,7 +77,7 @@ def _shape(family: Attention, config: Config) -> _Shape:
     return _Shape(width, heads, kv_heads, config.size("head_dim", width // heads), biased)
 
 
-def _is_causal(family: Attention, config: Config, layer: int) -> bool:
+def _is_causal(family: Family, config: Config, layer: int) -> bool:
     causal = family.causal(config, layer)
     config.require("is_causal", causal)
     if not causal and not family.cross:
@@ -84,13 +85,13 @@ def _is_causal(family: Attention, config: Config, layer: int) -> bool:
     return causal
 
 
-def _window(family: Attention, config: Config, layer: int) -> int | None:
+def _window(family: Family, config: Config, layer: int) -> int | None:
     """The config's window, if this layer has it."""
     window = None
     switched_off = "use_sliding_window" in family.options and not config.flag("use_sliding_window")
     if "sliding_window" in family.options and not switched_off:
         window = config.size("sliding_window", None)
-    kind = _SLIDING if family.slides(config, layer) and window else _FULL
+    kind = _SLIDING if family.has_window(config, layer) and window else _FULL
     kind = _LINEAR if family.is_linear(config, layer) else kind
     allowed: tuple[str, ...] = (kind,)
     if "layer_types" in family.options:
@@ -107,12 +108,12 @@ def _window(family: Attention, config: Config, layer: int) -> int | None:
 def _mask(causal: bool, window: int | None) -> masks.Mask | None:
     if window is None:
         return masks.causal() if causal else None
-    # A causal window counts the query's own key. A two-sided one is the sum of its sides.
+    # In transformers, a causal window includes the query, and a two-sided one spans both sides.
     return masks.window(window - 1) if causal else masks.window(window // 2, window // 2)
 
 
 def _score_mod(
-    family: Attention, config: Config, weights: Weights, layer: Converted, causal: bool
+    family: Family, config: Config, weights: Weights, layer: Converted, causal: bool
 ) -> scores.ScoreMod | None:
     heads = layer.module.num_heads
     if "attn_logit_softcapping" in family.options:
@@ -126,15 +127,15 @@ def _score_mod(
     distance = 128
     if "relative_attention_max_distance" in family.options:
         distance = config.size("relative_attention_max_distance", distance)
-    if distance > _LONGEST_DISTANCE:
-        raise config.refusal("relative_attention_max_distance", f"up to {_LONGEST_DISTANCE}")
-    table = weights.under(family.bias_table).take("weight", buckets, heads)[: family.buckets_used]
+    if distance > _MAX_DISTANCE:
+        raise config.refusal("relative_attention_max_distance", f"up to {_MAX_DISTANCE}")
+    table = weights.module(family.bias_table).take("weight", buckets, heads)[: family.buckets_used]
     return scores.relative_bias(jnp.array(table, layer.module.param_dtype), not causal, distance)
 
 
-def _projections(family: Attention, module: Weights, shape: _Shape) -> dict[str, Linear]:
+def _projections(family: Family, module: Weights, shape: _Shape) -> dict[str, Linear]:
     def split(joined: np.ndarray, letters: str) -> list[np.ndarray]:
-        if family.by_head and len(letters) > 1:
+        if family.interleaved_heads and len(letters) > 1:
             by_head = joined.reshape(shape.heads, len(letters), shape.d_k, -1)
             return [part.reshape(-1, *joined.shape[1:]) for part in by_head.swapaxes(0, 1)]
         return np.split(joined, np.cumsum([shape.features(each) for each in letters])[:-1])
@@ -155,7 +156,7 @@ def _projections(family: Attention, module: Weights, shape: _Shape) -> dict[str,
     return projections
 
 
-def _others(family: Attention, module: Weights, shape: _Shape) -> dict[str, Any]:
+def _sinks_and_norms(family: Family, module: Weights, shape: _Shape) -> dict[str, Any]:
     """The parameters of the sinks and the norms."""
     params: dict[str, Any] = {"sinks": module.take("sinks", shape.heads)} if family.sinks else {}
     for letter in "qk" if family.qk_norm else "":

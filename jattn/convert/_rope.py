@@ -5,13 +5,11 @@ from collections.abc import Collection
 from typing import Any
 
 from jattn.convert._config import Config
-from jattn.convert._declaration import Attention
+from jattn.convert._family import Family
 from jattn.rope import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
 
-def read_rope(
-    family: Attention, config: Config, kind: str, d_k: int, ignore: Collection[str]
-) -> Rope:
+def read_rope(family: Family, config: Config, kind: str, d_k: int, ignore: Collection[str]) -> Rope:
     """`kind` is the layer's entry in "layer_types"."""
     rope, base = _parameters(config, kind)
     share = rope.size("partial_rotary_factor", None, float)
@@ -28,7 +26,7 @@ def read_rope(
         if [type(each) for each in sections] != [int] * 3 or sum(sections) != dims // 2:
             raise rope.refusal("mrope_section", f"three integers that add up to {dims // 2}")
     scaling = _scaling(family, config, rope, dims // 2)
-    rope.refuse_unread(ignore, all_matter=True)
+    rope.refuse_unread(ignore, strict=True)
     return Rope("half", base, None if dims == d_k else dims, scaling, sections=sections)
 
 
@@ -41,7 +39,7 @@ def _parameters(config: Config, kind: str) -> tuple[Config, float]:
         if not new.keys() <= {"full_attention", "sliding_attention"}:
             raise config.refusal("rope_parameters", "a section for each kind of layer")
         if kind == "sliding_attention":
-            if config.values.get("local_rope_theta", 0) is not None:  # ModernBERT's null: the same
+            if config.values.get("local_rope_theta", 0) is not None:  # ModernBERT: null keeps base
                 base = config.get("local_rope_theta", float)
             old = config.get("local_rope_scaling", dict, {})
         new = Config(new, f"{config.where}'s rope_parameters").get(kind, dict, {})
@@ -53,7 +51,7 @@ def _parameters(config: Config, kind: str) -> tuple[Config, float]:
     return rope, base
 
 
-def _scaling(family: Attention, config: Config, rope: Config, pairs: int) -> Any:
+def _scaling(family: Family, config: Config, rope: Config, pairs: int) -> Any:
     name = rope.get("rope_type", str, rope.get("type", str, "default"))
     match family.rope_types.get(name, name):
         case "default":
@@ -62,7 +60,7 @@ def _scaling(family: Attention, config: Config, rope: Config, pairs: int) -> Any
             return LinearScaling(rope.get("factor", float))
         case "llama3":
             low, high = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
-            return Llama3Scaling(*_stretch(config, rope), low, high)
+            return Llama3Scaling(*_factor_and_original_length(config, rope), low, high)
         case "yarn":
             return _yarn(config, rope)
         case "longrope":
@@ -71,8 +69,7 @@ def _scaling(family: Attention, config: Config, rope: Config, pairs: int) -> Any
     raise rope.refusal(key, "'default', 'linear', 'llama3', 'yarn' and 'longrope'")
 
 
-def _stretch(config: Config, rope: Config) -> tuple[float, int]:
-    """By how much the context was lengthened, and from what."""
+def _factor_and_original_length(config: Config, rope: Config) -> tuple[float, int]:
     name = "original_max_position_embeddings"
     length = config.size(name, rope.size(name, None)) or config.size("max_position_embeddings")
     factor = rope.size("factor", None, float)
@@ -84,12 +81,13 @@ def _longrope(config: Config, rope: Config, pairs: int) -> LongRopeScaling:
     for name, factors in lists.items():
         if len(factors) != pairs or not all(type(x) in (int, float) for x in factors):
             raise rope.refusal(name, f"a list of {pairs} numbers")
-    (short, long), (factor, length) = map(tuple, lists.values()), _stretch(config, rope)
+    short, long = map(tuple, lists.values())
+    factor, length = _factor_and_original_length(config, rope)
     return LongRopeScaling(short, long, length, factor, rope.get("attention_factor", float, None))
 
 
 def _yarn(config: Config, rope: Config) -> YarnScaling:
-    factor, length = _stretch(config, rope)
+    factor, length = _factor_and_original_length(config, rope)
     gain = rope.get("attention_factor", float, None)
     above, below = rope.get("mscale", float, 0), rope.get("mscale_all_dim", float, 0)
     if gain is None and above and below:

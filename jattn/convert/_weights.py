@@ -1,43 +1,47 @@
-"""A view of the tensors that remembers what was read, so that the rest can be refused."""
+"""Reads a module's tensors and tracks which were read, so that unknown ones can be refused."""
 
 import dataclasses
 import re
 
 import numpy as np
 
-from jattn.convert._config import brief
-from jattn.convert._files import Checkpoint
+from jattn.convert._checkpoint import Checkpoint
+from jattn.convert._config import shorten
 from jattn.convert._layer import check_weight
 
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """The tensors whose names start with `prefix`. `elsewhere` matches other models' roots."""
+    """The tensors whose names start with `prefix`.
+
+    `other_roots` is a pattern for submodels to skip, such as a vision tower whose layers have the
+    same names as the text model's.
+    """
 
     checkpoint: Checkpoint
-    elsewhere: str
+    other_roots: str
     prefix: str = ""
     read: set[str] = dataclasses.field(default_factory=set)
 
-    def under(self, spellings: str) -> "Weights":
+    def module(self, spellings: str) -> "Weights":
         """Finds one module. A task head may have put a root such as "model." before its name."""
         prefixes = set()
         for module in spellings.split("|"):
             for name in self.checkpoint.files:
                 root, found, _ = f".{name}".partition(f".{module}.")
-                if found and not re.search(self.elsewhere, root):
+                if found and not re.search(self.other_roots, root):
                     prefixes.add((root + found)[1:])
         if len(prefixes) != 1:
             raise ValueError(
                 f"Expected the weights of one module named {spellings!r}, found "
-                f"{brief(sorted(prefixes)) if prefixes else 'none'}. "
+                f"{shorten(sorted(prefixes)) if prefixes else 'none'}. "
                 "Check that they belong to the model in config.json, and that it has this part."
             )
         self.checkpoint.fetch(prefix := prefixes.pop())
         return dataclasses.replace(self, prefix=prefix)
 
     def spelling(self, spellings: str) -> str:
-        """The name that a projection has here."""
+        """Which of the names in "a|b" this checkpoint uses for a projection."""
         names, files = spellings.split("|"), self.checkpoint.files
         return next((name for name in names if f"{self.prefix}{name}.weight" in files), names[0])
 
@@ -45,8 +49,8 @@ class Weights:
         name = self.prefix + name
         if name not in self.checkpoint.files:
             raise ValueError(
-                f"The checkpoint has no weight {brief(name)}, which its config.json calls for. "
-                f"It has {brief(self._names())}. Adapters must be merged first, and quantized "
+                f"The checkpoint has no weight {shorten(name)}, which its config.json calls for. "
+                f"It has {shorten(self._names())}. Adapters must be merged first, and quantized "
                 "weights unpacked."
             )
         self.read.add(name)
@@ -57,7 +61,7 @@ class Weights:
         if unknown := [name for name in self._names() if name not in understood]:
             raise ValueError(
                 f"The layer has weights that from_pretrained does not understand: "
-                f"{brief(unknown)}. Merge adapters and undo quantization, then save it again."
+                f"{shorten(unknown)}. Merge adapters and undo quantization, then save it again."
             )
 
     def _names(self) -> list[str]:

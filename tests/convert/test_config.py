@@ -95,6 +95,8 @@ def test_mistral_with_layers_of_mixed_kinds(tmp_path, kind, mask):
         {"trained_on": "poems", "sbert_ce_default_activation_function": "Identity"},
         {"embedding_multiplier": 12, "lm_head_bias": False, "num_local_experts": 8},
         {"layer_types": ["full_attention"] * 3, "use_sliding_window": False, "is_causal": True},
+        {"alignment_heads": [[2, 2], [3, 0]], "guidance_scale": 3.0, "prefill_chunk_size": 8},
+        {"keys_to_ignore_at_inference": ["past_key_values"]},
         {"quantization_config": {"modules_to_not_convert": ["model.layers.*.self_attn"]}},
     ],
 )
@@ -102,6 +104,17 @@ def test_what_leaves_attention_alone_is_accepted(tmp_path, options):
     plain = convert.from_pretrained(write(tmp_path, LLAMA, llama_weights()), 1)
     converted = convert.from_pretrained(write(tmp_path, LLAMA | options, llama_weights()), 1)
     assert (converted.module, converted.mask) == (plain.module, plain.mask)
+
+
+def test_a_nested_config_may_leave_out_sizes_that_equal_the_defaults(tmp_path):
+    """As in LLaVA on Mistral, which has 32 layers, 32 query heads and 8 key heads by default."""
+    shapes = {"q": (64, WIDTH), "k": (16, WIDTH), "v": (16, WIDTH), "o": (WIDTH, 64)}
+    shapes = {f"{name}_proj__weight": shape for name, shape in shapes.items()}
+    tensors = random_weights("language_model.model.layers.31.self_attn.", **shapes)
+    text = {"model_type": "mistral", "hidden_size": WIDTH, "head_dim": 2}
+    write(tmp_path, {"model_type": "llava", "text_config": text}, tensors)
+    module = convert.from_pretrained(tmp_path, 31).module
+    assert (module.num_heads, module.num_kv_heads) == (32, 8)
 
 
 def test_code_that_transformers_has_taken_in_is_not_custom(tmp_path):

@@ -117,3 +117,65 @@ def test_an_adapter_in_the_folder_is_refused(tmp_path, file, with_model):
     (tmp_path / file).write_text("{}")
     with pytest.raises(ValueError, match=f"adapter such as LoRA .{file}"):
         convert.from_pretrained(tmp_path, 1)
+
+
+def key_weight(converted):
+    return converted.variables["params"]["key"]["kernel"].reshape(WIDTH, -1).T
+
+
+KEY = "model.layers.1.self_attn.k_proj.weight"
+
+
+def test_a_model_in_a_subfolder(tmp_path):
+    (tmp_path / "text_encoder").mkdir()
+    write(tmp_path / "text_encoder", LLAMA, llama_weights())
+    for wrong in (None, "text"):
+        with pytest.raises(FileNotFoundError, match=r"subfolder=.*text_encoder"):
+            convert.from_pretrained(tmp_path, 1, subfolder=wrong)
+    converted = convert.from_pretrained(tmp_path, 1, subfolder="text_encoder")
+    np.testing.assert_array_equal(key_weight(converted), llama_weights()[KEY])
+
+
+@pytest.mark.parametrize(
+    ("usual", "name", "variant"),
+    [
+        ("model.safetensors", "model.fp16.safetensors", "fp16"),
+        ("model.safetensors.index.json", "model.safetensors.index.fp16.json", "fp16"),
+        ("model.safetensors", "weights/hf.safetensors", None),
+        ("model.safetensors.index.json", "hf.safetensors.index.json", None),
+    ],
+)
+def test_weights_under_another_name(tmp_path, usual, name, variant):
+    config = LLAMA if variant else LLAMA | {"transformers_weights": name}
+    write_shards(tmp_path, config, {"model.safetensors": llama_weights()})
+    (tmp_path / "weights").mkdir()
+    (tmp_path / usual).rename(tmp_path / name)
+    if usual.endswith(".json"):
+        (tmp_path / name).write_text((tmp_path / name).read_text().replace('"model.saf', '"1.saf'))
+        (tmp_path / "model.safetensors").rename(tmp_path / "1.safetensors")
+    else:
+        (tmp_path / "model.safetensors.index.json").unlink()
+    if variant:
+        with pytest.raises(FileNotFoundError, match=f"{name}.*variant=") as failure:
+            convert.from_pretrained(tmp_path, 1)
+        assert "Pickled" not in str(failure.value)
+    write(tmp_path, config, {name: 2 * weight for name, weight in llama_weights().items()})
+    converted = convert.from_pretrained(tmp_path, 1, variant=variant)
+    np.testing.assert_array_equal(key_weight(converted), llama_weights()[KEY])
+
+
+@pytest.mark.parametrize(
+    ("named", "options", "message"),
+    [
+        (None, {"subfolder": "../other"}, "subfolder must"),
+        (None, {"variant": "a/b"}, "variant must"),
+        (None, {"variant": 16}, "variant must"),
+        ("../model.safetensors", {}, "transformers_weights=.*inside"),
+        ("pytorch_model.bin", {}, "transformers_weights=.*safetensors"),
+        ("model.safetensors", {"variant": "fp16"}, "Leave out variant"),
+    ],
+)
+def test_a_bad_name_for_the_weights_is_refused(tmp_path, named, options, message):
+    write(tmp_path, LLAMA | {"transformers_weights": named}, llama_weights())
+    with pytest.raises(ValueError, match=message):
+        convert.from_pretrained(tmp_path, 1, **options)

@@ -1,62 +1,37 @@
 """Reading by name, from a stand-in for the hub on this machine."""
 
-import functools
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 import time
 
-import huggingface_hub
+import huggingface_hub.constants
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 from jattn import convert
-from tests.support.checkpoints import (
-    LLAMA,
-    WIDTH,
-    llama_weights,
-    write_shards,
-)
+from tests.support.checkpoints import LLAMA, WIDTH, llama_weights, write, write_shards
 
-
-def test_only_the_layers_shards_are_fetched(tmp_path, monkeypatch):
-    tensors = llama_weights()
-    shards = dict(zip(tensors, ["a.safetensors"] * 3 + ["b.safetensors"], strict=True))
-    for shard in set(shards.values()):
-        save_file({n: w for n, w in tensors.items() if shards[n] == shard}, tmp_path / shard)
-    shards["model.layers.11.self_attn.q_proj.weight"] = "c.safetensors"
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA), encoding="utf-8-sig")
-    asked = []
-
-    def download(name, file, revision):
-        assert (name, revision) == ("owner/model", "v2")
-        asked.append(file)
-        if not (tmp_path / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return tmp_path / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    params = convert.from_pretrained("owner/model", 1, revision="v2").variables["params"]
-    assert asked[-3:] == ["model.safetensors.index.json", "a.safetensors", "b.safetensors"]
-    expected = tensors["model.layers.1.self_attn.o_proj.weight"]
-    np.testing.assert_array_equal(np.reshape(params["out"]["kernel"], (40, WIDTH)).T, expected)
+FIRST, SECOND = "a" * 40, "b" * 40
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Serves `server.folder`, or for the weights `server.status` if that is set."""
+    """Serves each commit from a folder, or fails for the weights if `server.status` is set."""
 
     def do_HEAD(self):
-        file = self.server.folder / self.path.rpartition("/")[2]
-        self.server.asked.append(file.name)
+        server = self.server
+        revision, _, name = self.path.partition("/resolve/")[2].partition("/")
+        server.asked.append(name)
+        commit = revision if revision in (FIRST, SECOND) else server.tip(name)
+        file = server.root / commit / name
         content = file.read_bytes() if file.exists() else b""
-        fails = self.server.status == 401 or (self.server.status and file.name != "config.json")
-        self.send_response(self.server.status if fails else 200 if content else 404)
-        if not fails and not content and not self.server.is_mirror:
+        fails = server.status == 401 or (server.status and name != "config.json")
+        self.send_response(server.status if fails else 200 if content else 404)
+        if not fails and not content and not server.is_mirror:
             self.send_header("X-Error-Code", "EntryNotFound")
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -72,14 +47,22 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), Hub)
-    server.folder, server.status, server.is_mirror, server.asked = tmp_path, None, False, []
-    write_shards(tmp_path, LLAMA, {"a.safetensors": llama_weights()})
+    server.root, server.folder, server.tip = tmp_path, tmp_path / FIRST, lambda name: FIRST
+    server.status, server.is_mirror, server.asked = None, False, []
+    server.folder.mkdir()
+    write_shards(server.folder, LLAMA, {"a.safetensors": llama_weights()})
     endpoint = f"http://127.0.0.1:{server.server_port}"
-    download = functools.partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    settings = {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    assert huggingface_hub.hf_hub_url("owner/model", "config.json").startswith(endpoint)
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -88,8 +71,80 @@ def hub(tmp_path, monkeypatch):
     server.server_close()
 
 
-def load():
-    return convert.from_pretrained("owner/model", 1)
+def load(**options):
+    return convert.from_pretrained("owner/model", 1, **options)
+
+
+def two_shards(factor=1):
+    """The layer's q and k in one shard, and its v and output in another."""
+    tensors = [(name, factor * weight) for name, weight in llama_weights().items()]
+    return {"a.safetensors": dict(tensors[:2]), "b.safetensors": dict(tensors[2:])}
+
+
+def assert_has_weights(converted, factor=1):
+    params = converted.variables["params"]
+    for name, weight in zip(("query", "key", "value"), llama_weights().values(), strict=False):
+        np.testing.assert_array_equal(params[name]["kernel"].reshape(WIDTH, -1).T, factor * weight)
+
+
+def test_only_the_layers_shards_are_fetched(hub):
+    other = {"model.layers.11.self_attn.q_proj.weight": np.zeros(1)}
+    write_shards(hub.folder, LLAMA, two_shards() | {"c.safetensors": other})
+    (hub.folder / "config.json").write_text(json.dumps(LLAMA), encoding="utf-8-sig")
+    assert_has_weights(load())
+    assert "c.safetensors" not in hub.asked
+
+
+@pytest.mark.parametrize("subfolder", ["", "models/text"])
+@pytest.mark.parametrize("last", ["config.json", "model.safetensors.index.json", "a.safetensors"])
+def test_a_branch_that_moves_during_a_load_gives_one_commit(hub, last, subfolder):
+    for commit, factor in (FIRST, 1), (SECOND, 2):
+        (folder := hub.root / commit / subfolder).mkdir(parents=True, exist_ok=True)
+        write_shards(folder, LLAMA, two_shards(factor))
+
+    def tip(name):
+        moved = any(each.endswith(last) and each != name for each in hub.asked)
+        return SECOND if moved else FIRST
+
+    hub.tip = tip
+    assert_has_weights(load(subfolder=subfolder), 1)
+    hub.tip = lambda name: SECOND
+    assert_has_weights(load(subfolder=subfolder), 2)
+    assert_has_weights(load(subfolder=subfolder, revision=FIRST), 1)
+
+
+def test_a_cached_model_costs_one_request(hub):
+    load()
+    hub.asked.clear()
+    assert_has_weights(load())
+    assert hub.asked == ["config.json"]
+
+
+def test_a_variant_and_named_weights(hub):
+    write(hub.folder, LLAMA, {name: 2 * weight for name, weight in llama_weights().items()})
+    (hub.folder / "model.safetensors").rename(hub.folder / "model.fp16.safetensors")
+    assert_has_weights(load(), 1)
+    assert_has_weights(load(variant="fp16"), 2)
+    named = shutil.copytree(hub.folder, hub.root / SECOND) / "config.json"
+    named.write_text(json.dumps(LLAMA | {"transformers_weights": "model.fp16.safetensors"}))
+    assert_has_weights(load(revision=SECOND), 2)
+
+
+@pytest.mark.parametrize("name", ["./out/ckpt-5", "../ckpt-5", "~/ckpt-5", "out/a/b", "my run"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub, name):
+    with pytest.raises(FileNotFoundError, match="no such folder") as failure:
+        convert.from_pretrained(name, 1)
+    assert "token" not in str(failure.value) and not hub.asked
+
+
+def test_a_name_that_is_neither_a_folder_nor_on_the_hub(hub, monkeypatch):
+    (hub.folder / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"no such folder.*subfolder=.*token"):
+        load()
+    (hub.root / "owner").mkdir()
+    monkeypatch.chdir(hub.root)
+    with pytest.raises(FileNotFoundError, match=r"no such folder.*Check the name.$"):
+        load()
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])
@@ -98,7 +153,7 @@ def test_a_cached_model_opens_while_the_hub_is_down(hub, is_mirror):
     module = load().module
     hub.status, hub.asked = 503, []
     assert load().module == module
-    assert set(hub.asked) == {"config.json", "model.safetensors.index.json", "a.safetensors"}
+    assert hub.asked == ["config.json"] + ["adapter_config.json"] * is_mirror  # with no retries
 
 
 @pytest.mark.parametrize(("status", "message"), [(503, "503"), (429, "429"), (401, "token")])
@@ -118,11 +173,27 @@ def test_offline_with_only_the_config_cached(hub, monkeypatch):
 
 def test_only_pickled_weights_on_the_hub(hub):
     (hub.folder / "model.safetensors.index.json").unlink()
-    with pytest.raises(FileNotFoundError, match="Pickled"):
+    with pytest.raises(FileNotFoundError, match=r"variant=.*Pickled"):
         load()
 
 
-def test_an_adapter_on_the_hub_is_refused(hub):
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize("cached", [[], ["model.safetensors.index.json", "a.safetensors"]])
+def test_an_adapter_on_the_hub_is_refused(hub, monkeypatch, cached, is_mirror):
+    hub.is_mirror = is_mirror
     (hub.folder / "adapter_config.json").write_text("{}")
-    with pytest.raises(ValueError, match="adapter"):
-        load()
+    for file in cached:
+        huggingface_hub.hf_hub_download("owner/model", file)
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        with pytest.raises(ValueError, match="adapter"):
+            load()
+
+
+def test_a_model_cached_by_another_program_opens_offline(hub, monkeypatch):
+    for path in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download("owner/model", path.name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    hub.asked.clear()
+    assert_has_weights(load())
+    assert not hub.asked

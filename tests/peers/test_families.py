@@ -9,7 +9,10 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from jattn import convert
+from jattn.convert._config import Config
 from jattn.convert._pretrained import FAMILIES, WRAPPERS
+from jattn.convert._sizes import default_sizes
+from jattn.convert._unknown_options import may_concern_attention
 from tests.support import transformers_layers as comparison
 from tests.support.tiny_models import OPTIONS, SIZES
 
@@ -79,6 +82,30 @@ def assert_other_files_give_the_same(tmp_path, model, records):
 
 def test_every_family_has_a_row():
     assert {case.partition(":")[0] for case in OPTIONS} == set(SIZES) == set(FAMILIES | WRAPPERS)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_default_sizes_are_those_of_transformers(model_type):
+    def sizes(values, family, defaults):
+        config = Config(values, keys=family.keys, defaults=defaults)
+        width, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        return (
+            (width, heads, config.size("num_hidden_layers")),
+            (config.size("num_key_value_heads", heads), config.size("head_dim", width // heads)),
+            "rope_theta" in family.options and config.size("max_position_embeddings"),
+        )
+
+    # With one head, a fixed default differs from one that follows the heads.
+    for family in FAMILIES[model_type].values():
+        heads = family.keys.get("num_attention_heads", "num_attention_heads").split("|")[0]
+        for given in ({}, {heads: 1}):
+            full = transformers.AutoConfig.for_model(model_type, **given).to_dict()
+            ours = default_sizes(model_type) | family.options
+            assert sizes(given, family, ours) == sizes(full, family, {})
+
+
+def test_no_option_of_generation_is_taken_for_one_of_attention():
+    assert not list(filter(may_concern_attention, vars(transformers.GenerationConfig())))
 
 
 @pytest.mark.parametrize("case", OPTIONS)

@@ -1,4 +1,4 @@
-"""The form in which a family of models says what its attention is."""
+"""How a family of models, such as Llama or BERT, describes its attention layers."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,29 +10,30 @@ Rule = Callable[[Config, int], Any]  # a fact that depends on the config and the
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention:
-    """One kind of attention layer. In a name, "|" separates spellings, and the first found wins.
+class Family:
+    """Where one kind of attention layer keeps its weights, and which options it has.
 
-    Options go by Llama's names. A family has RoPE, a window, a cap or `layer_types` only if
-    `options` lists it: docs/checkpoints.md gives the names.
+    Options are named as in Llama's config. A family has RoPE, a window, a cap or `layer_types`
+    only if `options` lists it: see docs/checkpoints.md. A name such as "n_embed|hidden_size" gives
+    alternatives, and the first one that the checkpoint has is used.
     """
 
     module: str  # the layer's name among the weights, with {} for its index
     projections: Mapping[str, str]  # what each matrix holds: q, k, v, g for a gate, o for output
-    by_head: bool = False  # a joined matrix goes head by head, not projection by projection
+    interleaved_heads: bool = False  # a fused matrix holds q, k, v of head 0, then of head 1, ...
     transposed: bool = False  # the matrices are [inputs, outputs]
     biases: str = ""  # the projections that always have one
     optional_biases: str = ""  # those that have one if "attention_bias" is set
-    spare_weights: str = ""  # other tensors in the module, which the layer does not use
+    unused_weights: str = ""  # other tensors in the module, which the layer does not use
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # with their defaults
-    keys: Mapping[str, str] = dataclasses.field(default_factory=dict)  # own names for options
-    spare_keys: str = ""  # these sound like attention, but transformers does not apply them to it
+    keys: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its config's names for them
+    unused_keys: str = ""  # config keys that sound like attention, but do not affect it
     cross: bool = False
     causal: Rule = lambda config, layer: False
-    slides: Rule = lambda config, layer: True  # has the window, if "layer_types" does not say
-    is_linear: Rule = lambda config, layer: False  # has no softmax attention, likewise
-    rotates: Rule = lambda config, layer: True  # has the family's RoPE
-    rope_types: Mapping[str, str] = dataclasses.field(default_factory=dict)  # own names for them
+    has_window: Rule = lambda config, layer: True  # unless "layer_types" says otherwise
+    is_linear: Rule = lambda config, layer: False  # linear attention, which is refused
+    has_rope: Rule = lambda config, layer: True
+    rope_types: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its names to Llama's
     scale: Rule = lambda config, layer: None  # None is 1 / sqrt(head_dim)
     qk_norm: bool | str = False  # as in the layer, from the weights "q_norm" and "k_norm"
     norm_offset: float = 0.0  # added to those weights
@@ -40,9 +41,9 @@ class Attention:
     alibi: bool = False
     bias_table: str | None = None  # the module of the relative bias, which all layers share
     buckets_used: int | None = None  # how many of that table's rows are read, if not all
-    merged_code: str = ""  # matches the classes in "auto_map" that transformers has taken in
+    upstreamed_classes: str = ""  # matches "auto_map" classes that are now in transformers
 
-    def but(self, **changes: Any) -> "Attention":
+    def replace(self, **changes: Any) -> "Family":
         """A copy with these fields replaced. `options` and `keys` are added to."""
         for name in ("options", "keys"):
             changes[name] = {**getattr(self, name), **changes.get(name, {})}
@@ -56,8 +57,3 @@ def always(value: Any) -> Rule:
 def separate(names: str) -> dict[str, str]:
     """The `projections` of four matrices, given in the order query, key, value, output."""
     return dict(zip(names.split(), "qkvo", strict=True))
-
-
-def sizes(width: int, heads: int, layers: int) -> dict[str, int]:
-    """Defaults for a family whose published configs leave out their sizes."""
-    return {"hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers}
