@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import jax
@@ -22,8 +23,8 @@ def rotate_as_complex_numbers(x, positions, pairing, base, dims):
     return out
 
 
-def speeds_and_gains(scaling, width=64):
-    """Each pair's speed relative to the unscaled one, and its length."""
+def ratios_and_gains(scaling, width=64):
+    """Each pair's frequency relative to the unscaled one, and its length."""
     x = np.repeat([1.0, 0.0], width // 2)[None, None]
     scaled, plain = (
         np.dot([1, 1j], np.reshape(Rope("half", scaling=s)(x, [1]), (2, -1)))
@@ -42,7 +43,7 @@ def test_equals_complex_rotation_in_float64(pairing, dims):
 
 
 @pytest.mark.parametrize(("pairing", "axis"), [("half", 2), ("interleaved", 1)])
-def test_first_unit_vector_turns_towards_its_partner(pairing, axis):
+def test_first_unit_vector_rotates_towards_its_partner(pairing, axis):
     out = Rope(pairing)(jnp.eye(4)[None, :1], [math.pi / 2])
     np.testing.assert_allclose(out[0, 0], np.eye(4)[axis], atol=1e-6)
 
@@ -63,23 +64,23 @@ def test_one_row_of_positions_serves_the_whole_batch():
 
 
 def test_linear_scaling_slows_every_pair():
-    np.testing.assert_allclose(speeds_and_gains(LinearScaling(4))[0], 0.25, rtol=1e-5)
+    np.testing.assert_allclose(ratios_and_gains(LinearScaling(4))[0], 0.25, rtol=1e-5)
 
 
 def test_llama3_blends_by_wavelength():
-    speeds, gains = speeds_and_gains(Llama3Scaling(8, 1024))
+    ratios, gains = ratios_and_gains(Llama3Scaling(8, 1024))
     wavelengths = math.tau * 10_000 ** (np.arange(32) / 32)
-    np.testing.assert_allclose(speeds, np.interp(1024 / wavelengths, [1, 4], [1 / 8, 1]), rtol=1e-5)
+    np.testing.assert_allclose(ratios, np.interp(1024 / wavelengths, [1, 4], [1 / 8, 1]), rtol=1e-5)
     np.testing.assert_allclose(gains, 1, rtol=1e-6)
 
 
 def test_yarn_blends_by_pair_and_lengthens():
     # In 1024 positions, pair 5.66 turns 32 times and pair 17.7 once.
-    speeds, gains = speeds_and_gains(YarnScaling(4, 1024))
-    np.testing.assert_allclose(speeds, np.interp(np.arange(32), [5, 18], [1, 0.25]), rtol=1e-5)
+    ratios, gains = ratios_and_gains(YarnScaling(4, 1024))
+    np.testing.assert_allclose(ratios, np.interp(np.arange(32), [5, 18], [1, 0.25]), rtol=1e-5)
     np.testing.assert_allclose(gains, 1.138629, rtol=1e-6)
-    speeds, gains = speeds_and_gains(YarnScaling(4, 1024, attention_factor=2, truncate=False))
-    np.testing.assert_allclose(speeds, np.interp(range(32), [5.656, 17.697], [1, 0.25]), rtol=1e-3)
+    ratios, gains = ratios_and_gains(YarnScaling(4, 1024, attention_factor=2, truncate=False))
+    np.testing.assert_allclose(ratios, np.interp(range(32), [5.656, 17.697], [1, 0.25]), rtol=1e-3)
     np.testing.assert_allclose(gains, 2, rtol=1e-6)
 
 
@@ -116,7 +117,7 @@ def test_mistakes_are_named(call, error, message):
 
 
 @pytest.mark.parametrize("pairing", PAIRINGS)
-def test_each_section_turns_with_its_own_axis(pairing):
+def test_each_section_rotates_with_its_own_axis(pairing):
     positions = np.stack([POSITIONS, POSITIONS[::-1] + 2, 3 * POSITIONS], -1)
     rope = Rope(pairing, 500, sections=[1, 3, 2])
     each = [rotate_as_complex_numbers(X, positions[..., i], pairing, 500, 12) for i in range(3)]
@@ -126,7 +127,7 @@ def test_each_section_turns_with_its_own_axis(pairing):
     np.testing.assert_allclose(jax.jit(rope)(X, positions[..., :1]), each[0], atol=1e-4)
 
 
-def test_axial_sections_each_have_all_the_speeds():
+def test_axial_sections_each_have_all_the_frequencies():
     positions = np.stack([POSITIONS, POSITIONS[::-1]], -1)
     out = jax.jit(Rope("interleaved", 500, sections=(2, 4), axial=True))(X, positions)
     parts = [
@@ -142,3 +143,32 @@ def test_longrope_chooses_its_factors_for_each_example(long, slowed):
     out = jax.jit(Rope("half", scaling=scaling))(X, POSITIONS)
     expected = rotate_as_complex_numbers(X, POSITIONS / np.c_[slowed], "half", 10_000, 12)
     np.testing.assert_allclose(out, 3**0.5 * expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("positions", [POSITIONS, POSITIONS[1], POSITIONS[:1]])
+def test_one_position_per_token_serves_every_section(positions):
+    out = jax.jit(Rope("half", sections=(1, 3, 2)))(X, positions)
+    expected = rotate_as_complex_numbers(X, np.broadcast_to(positions, (2, 5)), "half", 10_000, 12)
+    np.testing.assert_allclose(out, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "shape", "is_ambiguous"),
+    [
+        ((3, 3), (3, 3), True),
+        ((3, 3, 3), (3, 3, 3), True),
+        ((3, 3, 1), (3, 1, 1), True),
+        ((3, 3), (3, 3, 1), False),
+        ((3, 3), (1, 3, 3), False),
+        ((2, 3), (3, 3), False),
+        ((3, 1), (3, 1), False),
+        ((1, 1), (1, 1), False),  # both readings agree
+    ],
+)
+def test_positions_that_can_be_read_in_two_ways_are_refused(tokens, shape, is_ambiguous):
+    *batch, seq = tokens
+    given = np.zeros((*batch, 2, seq, 8), "f4"), np.zeros(shape, "i4")
+    with (
+        pytest.raises(ValueError, match="could mean") if is_ambiguous else contextlib.nullcontext()
+    ):
+        jax.eval_shape(Rope("half", sections=(1, 1, 2)), *given)

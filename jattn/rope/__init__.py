@@ -24,19 +24,19 @@ __all__ = ["LinearScaling", "Llama3Scaling", "LongRopeScaling", "Rope", "YarnSca
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Turns pairs of features by angles proportional to position, so scores depend on distance.
+    """Rotates pairs of features by angles proportional to position, so scores depend on distance.
 
     Args:
         pairing: "half" pairs feature i with i + dims/2 (Llama and most Hugging Face checkpoints);
             "interleaved" pairs 2i with 2i + 1 (GPT-J, RoFormer). The wrong one runs and gives
             wrong results, so there is no default.
-        base: pair i turns by `base ** (-2i / dims)` radians a position.
-        dims: how many leading features turn; all of them by default.
+        base: pair i has the frequency `base ** (-2i / dims)`, in radians per position.
+        dims: how many leading features are rotated; all of them by default.
         scaling: a `LinearScaling`, `Llama3Scaling`, `YarnScaling` or `LongRopeScaling`.
         sections: for positions with several axes, such as (time, row, column), how many pairs
-            each axis turns, in order. Positions are then [..., seq, axes].
-        axial: each section runs through all the speeds, as in vision encoders. Otherwise a pair
-            keeps the speed that it has without sections, as in Qwen2-VL's M-RoPE.
+            each axis rotates, in order. Positions are then [..., seq, axes].
+        axial: each section gets the whole range of frequencies, as in vision encoders. Otherwise a
+            pair keeps the frequency that it has without sections, as in Qwen2-VL's M-RoPE.
 
     >>> x = jnp.array([[[1.0, 0.0, 0.0, 0.0]]])  # one head, one token
     >>> [round(feature, 2) for feature in Rope("half")(x, jnp.array([1]))[0, 0].tolist()]
@@ -62,7 +62,7 @@ class Rope:
         if dims is not None and (not isinstance(dims, int | np.integer) or dims <= 0 or dims % 2):
             raise ValueError(
                 f"Rope dims must be a positive even integer, got {dims!r}. "
-                "Give the number of features to turn, or None for all."
+                "Give the number of features to rotate, or None for all."
             )
         if not isinstance(self.scaling, Scaling | None):
             raise TypeError(
@@ -77,57 +77,57 @@ class Rope:
     def __call__(self, x: ArrayLike, positions: ArrayLike) -> jax.Array:
         """Rotates `x` [..., heads, seq, d] to its `positions` [..., seq], keeping x's dtype.
 
-        With `sections`, positions are [..., seq, axes], or [..., seq, 1] if all axes agree.
+        With `sections`, positions are [..., seq, axes]. Text may have one position per token,
+        [..., seq] or [..., seq, 1], which then serves every axis.
         """
         x, positions = jnp.asarray(x), jnp.asarray(positions)
-        _check_arrays(x, positions, self.sections)
+        _check_arrays(x, positions)
+        positions = _with_axes(positions, x.shape, self.sections)
         width = x.shape[-1]
         dims = self.dims or width
         if dims % 2 or dims > width:
             raise ValueError(
-                f"Rope cannot turn {dims} features of heads of width {width}. "
+                f"Rope cannot rotate {dims} features of heads of width {width}. "
                 "Set dims to an even number, at most the width."
             )
 
         dtype = jnp.float64 if x.dtype == jnp.float64 else jnp.float32
         angles = self._angles(positions.astype(dtype), dims)[..., None, :, :]
         angles = jnp.expand_dims(angles, range(x.ndim - angles.ndim))
-        lengthens = isinstance(self.scaling, YarnScaling | LongRopeScaling)
-        gain = self.scaling._gain() if lengthens else 1.0  # type: ignore[union-attr]
+        has_gain = isinstance(self.scaling, YarnScaling | LongRopeScaling)
+        gain = self.scaling._gain() if has_gain else 1.0  # type: ignore[union-attr]
         cos, sin = float(gain) * jnp.cos(angles), float(gain) * jnp.sin(angles)
 
-        turning = x[..., :dims].astype(dtype)
+        rotary = x[..., :dims].astype(dtype)
         if self.pairing == "half":
-            a, b = jnp.split(turning, 2, axis=-1)
-            turned = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+            a, b = jnp.split(rotary, 2, axis=-1)
+            rotated = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
         else:
-            pairs = turning.reshape(*x.shape[:-1], dims // 2, 2)
+            pairs = rotary.reshape(*x.shape[:-1], dims // 2, 2)
             a, b = pairs[..., 0], pairs[..., 1]
-            turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(turning.shape)
-        turned = turned.astype(x.dtype)
-        return turned if dims == width else jnp.concatenate([turned, x[..., dims:]], axis=-1)
+            rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], -1).reshape(rotary.shape)
+        rotated = rotated.astype(x.dtype)
+        return rotated if dims == width else jnp.concatenate([rotated, x[..., dims:]], axis=-1)
 
     def _angles(self, positions: jax.Array, dims: int) -> jax.Array:
-        """[..., seq, pairs]"""
-        if self.sections is None:
-            positions = positions[..., None]
-        elif 2 * sum(self.sections) != dims:
+        """From positions [..., seq, axes or 1] to angles [..., seq, pairs]."""
+        if self.sections is not None and 2 * sum(self.sections) != dims:
             raise ValueError(
                 f"Rope sections {self.sections} add up to {sum(self.sections)}, but {dims // 2} "
-                "pairs of features turn. Change them, or set dims to twice their sum."
+                "pairs of features rotate. Change them, or set dims to twice their sum."
             )
-        elif positions.shape[-1] != 1:
+        if self.sections is not None and positions.shape[-1] != 1:
             runs = enumerate(self.sections)
             positions = jnp.concatenate(
                 [positions[..., i, None].repeat(n, -1) for i, n in runs], -1
             )
         frequencies = self._frequencies(dims)
         if isinstance(self.scaling, LongRopeScaling):
-            return positions * self.scaling._speeds(frequencies, positions)
+            return positions * self.scaling._frequencies(frequencies, positions)
         return positions * frequencies.astype(positions.dtype)[(None,) * (positions.ndim - 1)]
 
     def _frequencies(self, dims: int) -> np.ndarray:
-        """Radians a position for each pair, in float64."""
+        """Radians per position for each pair, in float64."""
         runs = self.sections if self.axial and self.sections else (dims // 2,)
         frequencies = float(self.base) ** -np.concatenate([np.arange(n) / n for n in runs])
         if self.scaling is None or isinstance(self.scaling, LongRopeScaling):
@@ -136,7 +136,7 @@ class Rope:
         return frequencies * (kept + (1 - kept) / self.scaling.factor)
 
 
-def _check_arrays(x: jax.Array, positions: jax.Array, sections: tuple[int, ...] | None) -> None:
+def _check_arrays(x: jax.Array, positions: jax.Array) -> None:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"Rope needs a floating x, got {x.dtype}. Use x.astype(float).")
     if x.ndim < 3:
@@ -149,16 +149,33 @@ def _check_arrays(x: jax.Array, positions: jax.Array, sections: tuple[int, ...] 
             "Rope needs numbers as positions, got booleans. "
             "For a padding mask, use jattn.positions.from_padding(valid)."
         )
-    batch, seq = x.shape[:-3], x.shape[-2]
+
+
+def _with_axes(
+    positions: jax.Array, shape: tuple[int, ...], sections: tuple[int, ...] | None
+) -> jax.Array:
+    """The positions as [..., seq, axes or 1], for an x of this shape."""
+    batch, seq = shape[:-3], shape[-2]
     axes = () if sections is None else (len(sections),)
-    tokens = positions.shape[:-1] if axes else positions.shape
-    if (
-        tokens[-1:] != (seq,)
-        or positions.shape[len(tokens) :] not in (axes, (1,))
-        or len(tokens) - 1 > len(batch)
-        or any(n not in (1, b) for n, b in zip(tokens[-2::-1], batch[::-1], strict=False))
-    ):
+
+    def fits(tokens: tuple[int, ...]) -> bool:
+        """Is this [..., seq], with leading axes that broadcast to the batch?"""
+        pairs = zip(tokens[-2::-1], batch[::-1], strict=False)
+        broadcasts = len(tokens) <= len(batch) + 1 and all(n in (1, full) for n, full in pairs)
+        return tokens[-1:] == (seq,) and broadcasts
+
+    per_token = fits(positions.shape)
+    per_axis = bool(axes) and positions.shape[-1:] in (axes, (1,)) and fits(positions.shape[:-1])
+    if not (per_token or per_axis):
+        by_axis = f", or one per token and axis: {(*batch, seq, *axes)}" if axes else ""
         raise ValueError(
-            f"Rope got positions of shape {positions.shape} for x of shape {x.shape}, read as "
-            f"[..., heads, seq, d]. Give one position a token, of shape {(*batch, seq, *axes)}."
+            f"Rope got positions of shape {positions.shape} for x of shape {shape}, read as "
+            f"[..., heads, seq, d]. Give one position per token, of shape {(*batch, seq)}{by_axis}."
         )
+    if per_token and per_axis and positions.size != 1:
+        raise ValueError(
+            f"Rope's positions of shape {positions.shape} could mean [..., seq] or "
+            f"[..., seq, axes] for x of shape {shape}. Write positions[..., None] for one per "
+            f"token, or add batch axes with positions[None] until their rank is {len(batch) + 2}."
+        )
+    return positions if per_axis else positions[..., None]

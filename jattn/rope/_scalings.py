@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 @dataclasses.dataclass(frozen=True)
 class LinearScaling:
-    """Slows every rotation by `factor`, which is the same as dividing the positions by it."""
+    """Divides every frequency by `factor`, which is the same as dividing the positions by it."""
 
     factor: float
 
@@ -25,10 +25,11 @@ class LinearScaling:
 
 @dataclasses.dataclass(frozen=True)
 class Llama3Scaling:
-    """Slows only the slow rotations by `factor`, as Llama 3.1 and later do.
+    """Divides only the low frequencies by `factor`, as Llama 3.1 and later do.
 
-    Over `original_length` positions, a pair that turns more than `high_freq_factor` times keeps
-    its speed, one that turns fewer than `low_freq_factor` times is slowed, and the rest blend.
+    Count a pair's full rotations over `original_length` positions. With more than
+    `high_freq_factor`, its frequency is kept. With fewer than `low_freq_factor`, it is divided.
+    Those between are interpolated.
     """
 
     factor: float
@@ -41,18 +42,18 @@ class Llama3Scaling:
         require_above(self, self.low_freq_factor, "high_freq_factor")
 
     def _share_kept(self, frequencies: np.ndarray, base: float) -> np.ndarray:
-        turns = self.original_length * frequencies / math.tau
-        return _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+        rotations = self.original_length * frequencies / math.tau
+        return _ramp(rotations, self.low_freq_factor, self.high_freq_factor)
 
 
 @dataclasses.dataclass(frozen=True)
 class YarnScaling:
-    """YaRN: slows the slow rotations by `factor`, and lengthens the rotated vectors.
+    """YaRN: divides the low frequencies by `factor`, and scales up the rotated features.
 
-    Over `original_length` positions, a pair that turns more than `beta_fast` times keeps its
-    speed, one that turns fewer than `beta_slow` times is slowed, and the rest blend. `truncate`
-    widens the blend to whole pairs. `attention_factor` multiplies the rotated features, and is
-    0.1 ln(factor) + 1 by default.
+    Count a pair's full rotations over `original_length` positions. With more than `beta_fast`, its
+    frequency is kept. With fewer than `beta_slow`, it is divided. Those between are interpolated,
+    over a range that `truncate` widens to whole pairs. `attention_factor` multiplies the rotated
+    features, and is 0.1 ln(factor) + 1 by default.
     """
 
     factor: float
@@ -71,8 +72,8 @@ class YarnScaling:
     def _share_kept(self, frequencies: np.ndarray, base: float) -> np.ndarray:
         pairs = len(frequencies)
         first, last = (
-            pairs * math.log(self.original_length / (math.tau * turns), base)
-            for turns in (self.beta_fast, self.beta_slow)
+            pairs * math.log(self.original_length / (math.tau * rotations), base)
+            for rotations in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
@@ -88,10 +89,12 @@ class YarnScaling:
 
 @dataclasses.dataclass(frozen=True)
 class LongRopeScaling:
-    """LongRoPE (Phi-3): slows each pair by a factor of its own, and lengthens the rotated vectors.
+    """LongRoPE (Phi-3): divides each frequency by its own factor, and scales up the features.
 
     A sequence with a position of `original_length` or more takes `long_factors` throughout, and
-    any other `short_factors`. `long` fixes the choice, as keys that are kept for later need.
+    any other `short_factors`. Keys in a cache cannot switch as the text grows, so for those choose
+    in advance: `long=True` always takes the long factors, and `long=False` the short ones.
+
     `attention_factor` multiplies the rotated features. By default it is
     sqrt(1 + ln(factor) / ln(original_length)), where `factor` is how far the context was stretched.
     """
@@ -112,13 +115,13 @@ class LongRopeScaling:
         if not isinstance(self.long, bool | None):
             raise TypeError(f"LongRopeScaling long must be True, False or None, got {self.long!r}.")
 
-    def _speeds(self, frequencies: np.ndarray, positions: jax.Array) -> ArrayLike:
+    def _frequencies(self, frequencies: np.ndarray, positions: jax.Array) -> ArrayLike:
         """`positions` is [..., seq, any]; the result broadcasts to [..., seq, pairs]."""
         sizes = len(self.short_factors), len(self.long_factors)
         if sizes != (len(frequencies),) * 2:
             raise ValueError(
                 f"LongRopeScaling needs a short and a long factor for each of the "
-                f"{len(frequencies)} pairs of features that turn, got {sizes[0]} and {sizes[1]}."
+                f"{len(frequencies)} pairs of rotated features, got {sizes[0]} and {sizes[1]}."
             )
         short, long = (
             (frequencies / factors).astype(positions.dtype).reshape(*[1] * (positions.ndim - 1), -1)
