@@ -13,11 +13,15 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn import masks
-from jattn._core.checks import as_array, as_counts
+from jattn._core.checks import Shape, as_array, as_counts
+from jattn._core.grid import Grid
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend, dense_steps
-from jattn._dispatch.options import Options, as_qkv, grid_of, queries_of
+from jattn._dispatch.options import Options, as_qkv, grid_of
+from jattn._engine import sharding
+from jattn._engine.device import target
 from jattn.masks._kinds import depends_on_position
+from jattn.scores._kinds import ScoreMod, as_score_mod
 
 if TYPE_CHECKING:
     from flax.nnx import Module as NnxModule
@@ -25,8 +29,6 @@ else:
     NnxModule = Any
 
 __all__ = ["dot_product_attention", "flax_attention_fn"]
-
-_BACKENDS = {None: "auto", "xla": "tiled", "cudnn": "cudnn"}
 
 
 @without_qwix
@@ -44,62 +46,96 @@ def dot_product_attention(
     local_window_size: int | tuple[int, int] | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
     return_residual: bool = False,
-    backend: str | None = None,
+    score_mod: ScoreMod | None = None,
+    sinks: ArrayLike | None = None,
+    q_offset: ArrayLike | None = None,
+    backend: str | tuple[str, ...] | None = None,
 ) -> Any:
     """`jax.nn.dot_product_attention`, computed by jattn's backends.
 
     As there, the first query stands at the first key, and a mask or bias of rank 3 starts with
-    the heads. Unlike there, a query with no key to read gives zeros. `implementation` None is the
-    backend "auto" and "xla" is "tiled". In its place, `backend` names any of jattn's.
+    the heads. Unlike there, a query with no key to read gives zeros.
+
+    `score_mod`, `sinks`, `q_offset` and `backend` are those of `jattn.attention`. `q_offset` moves
+    the queries for `is_causal` and `local_window_size` too. `implementation="xla"` means any
+    backend but cuDNN.
 
     >>> q = jnp.ones((2, 16, 4, 8))  # [batch, seq, heads, d]
-    >>> dot_product_attention(q, q, q, is_causal=True).shape
-    (2, 16, 4, 8)
+    >>> dot_product_attention(q[:, 10:], q, q, is_causal=True, q_offset=10).shape
+    (2, 6, 4, 8)
     """
-    if implementation not in _BACKENDS:
-        raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {implementation!r}.")
-    if implementation is not None and backend is not None:
-        raise ValueError(
-            f"Got implementation={implementation!r} and backend={backend!r}, which both choose "
-            "the backend. Leave one out."
-        )
     query, key, value = as_qkv(query, key, value)
-    q, k, v = _heads_first(*(_with_rank(4, x) for x in (query, key, value)))
-    _check_placed(mask, q, k)
-    terms = [] if mask is None else [_with_rank(q.ndim, mask)]
+    grid = _grid_of(query, key, value, min_rank=4)
+    if q_offset is None:
+        modifier = None if score_mod is None else as_score_mod(score_mod)
+        _check_needs_no_offset(grid, "Pass q_offset.", mask, modifier)
+    terms = [] if mask is None else [_per_score("mask", mask, grid)]
     if is_causal:
         terms.append(masks.causal())
     if local_window_size is not None:
         terms.append(_window(local_window_size))
     if key_value_seq_lengths is not None:
-        terms.append(masks.lengths(_per_example("key_value_seq_lengths", key_value_seq_lengths, q)))
-
-    # Clearing padded queries before and after keeps the mask simple enough for every backend.
-    real: ArrayLike = True
+        k_lengths = _per_example("key_value_seq_lengths", key_value_seq_lengths, grid)
+        terms.append(masks.lengths(k_lengths))
     if query_seq_lengths is not None:
-        lengths = _per_example("query_seq_lengths", query_seq_lengths, q)
-        real = (
-            _with_rank(q.ndim, jnp.arange(q.shape[-2], dtype=jnp.int32)[:, None])
-            < lengths[..., None, None, None]
-        )
-        q = jnp.where(real, q, 0)
+        query_seq_lengths = _per_example("query_seq_lengths", query_seq_lengths, grid)
     options = Options.of(
-        queries_of(q),
+        (*grid.batch, grid.q_len),
+        grid.k_len,
         mask=functools.reduce(operator.and_, terms) if terms else None,
-        bias=_as_bias(bias, q.ndim),
+        bias=_as_bias(bias, grid),
+        score_mod=score_mod,
+        sinks=sinks,
         scale=scale,
-        q_offset=0,
-        backend=_BACKENDS[implementation] if backend is None else backend,
+        q_offset=0 if q_offset is None else q_offset,
+        backend=_backend(implementation, backend, (query, key, value)),
         return_lse=return_residual,
     )
-    result = attend(q, k, v, options.replace(seq_major=True))
-    output = jnp.where(real, result[0] if return_residual else result, 0)
-    output = output.swapaxes(-2, -3).reshape(*query.shape[:-1], v.shape[-1])
-    if not return_residual:
-        return output
-    residual = jax.lax.stop_gradient(result[1])[..., None]
-    residual = jnp.where(real, residual, -jnp.inf).swapaxes(-2, -3)
-    return output, residual.reshape(query.shape[:-1]).astype(q.dtype)
+    return _attend_as_jax_nn(query, key, value, options, query_seq_lengths)
+
+
+@jax.jit
+def _attend(query: Array, key: Array, value: Array, options: Options) -> Any:
+    """`attend` in the caller's layout. Compiled as one, the kernel's swaps cancel these."""
+    result = attend(*_heads_first(query, key, value), options.replace(seq_major=True))
+    if options.return_lse:
+        return result[0].swapaxes(-2, -3), result[1].swapaxes(-1, -2)
+    return result.swapaxes(-2, -3)
+
+
+@jax.jit
+def _attend_as_jax_nn(
+    query: Array, key: Array, value: Array, options: Options, q_lengths: Array | None
+) -> Any:
+    with sharding.on_mesh_of((query, key, value, options, q_lengths)):
+        q, k, v = (x.reshape(_with_rank(4, x.shape)) for x in (query, key, value))
+        # Zeroing padded queries before and after keeps the mask simple enough for every backend.
+        real = jnp.ones((1,) * (q.ndim - 1), bool)
+        if q_lengths is not None:
+            index = jnp.arange(q.shape[-3], dtype=jnp.int32)[:, None]
+            real = index.reshape(_with_rank(real.ndim, index.shape)) < q_lengths[..., None, None]
+        result = _attend(jnp.where(real[..., None], q, 0), k, v, options)
+        output, lse = result if options.return_lse else (result, None)
+        output = jnp.where(real[..., None], output, 0).reshape(*query.shape[:-1], v.shape[-1])
+        if lse is None:
+            return output
+        residual = jnp.where(real, jax.lax.stop_gradient(lse), -jnp.inf)
+        return output, residual.reshape(query.shape[:-1]).astype(q.dtype)
+
+
+def _backend(implementation: str | None, backend: Any, arrays: tuple[Array, ...]) -> Any:
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(f"implementation must be None, 'xla' or 'cudnn', got {implementation!r}.")
+    if implementation is None:
+        return "auto" if backend is None else backend
+    if backend is not None:
+        raise ValueError(
+            f"Got implementation={implementation!r} and backend={backend!r}, which both choose "
+            "the backend. Leave one out."
+        )
+    if implementation == "xla":  # only on an NVIDIA GPU could "auto" take cuDNN
+        return "tiled" if target(arrays).platform == "cuda" else "auto"
+    return "cudnn"
 
 
 def _promote_dtype(arrays: tuple[Array, ...], *, dtype: DTypeLike | None) -> list[Array]:
@@ -123,7 +159,7 @@ def flax_attention_fn(
     module: nn.Module | NnxModule | None = None,
     *,
     is_causal: bool = False,
-    backend: str = "auto",
+    backend: str | tuple[str, ...] = "auto",
     promote_dtype: Callable[..., Any] = _promote_dtype,
     # Linen drops any option that is not named here, so even those to be refused are.
     force_fp32_for_softmax: bool = False,
@@ -149,24 +185,26 @@ def flax_attention_fn(
         qk_attn_weights_einsum=qk_attn_weights_einsum,
         attn_weights_value_einsum=attn_weights_value_einsum,
     )
-    q, k, v = _heads_first(*promote_dtype((query, key, value), dtype=dtype))
-    _check_placed(mask, q, k)
+    query, key, value = promote_dtype((query, key, value), dtype=dtype)
+    grid = _grid_of(query, key, value)
+    _check_needs_no_offset(grid, "Pass an array, or call jattn.attention with q_offset.", mask)
     if mask is not None and not isinstance(mask, masks.Mask):
-        mask = _with_rank(q.ndim, as_array("mask", mask).astype(bool))
+        mask = _per_score("mask", as_array("mask", mask).astype(bool), grid)
     if is_causal:
-        if q.shape[-2] == 1 < k.shape[-2]:
+        if grid.q_len == 1 < grid.k_len:
             raise ValueError(
                 f"is_causal=True would let the only query read just the first key of "
-                f"{k.shape[-2]}. When decoding, leave it out: Flax's cache is causal already."
+                f"{grid.k_len}. When decoding, leave it out: Flax's cache is causal already."
             )
         mask = masks.causal() if mask is None else masks.causal() & mask
     drops = bool(dropout_rate) and not deterministic
     if drops and dropout_rng is None:
         raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng, or deterministic=True.")
     options = Options.of(
-        queries_of(q),
+        (*grid.batch, grid.q_len),
+        grid.k_len,
         mask=mask,
-        bias=_as_bias(bias, q.ndim),
+        bias=_as_bias(bias, grid),
         q_offset=0 if is_causal else None,
         dropout_rate=dropout_rate if drops else 0.0,
         rng=dropout_rng,
@@ -175,10 +213,10 @@ def flax_attention_fn(
     )
 
     if module is not None:
-        weights = dense_steps(q, k, v, options).weights
-        _sow(module, weights if force_fp32_for_softmax else weights.astype(q.dtype))
+        weights = dense_steps(*_heads_first(query, key, value), options).weights
+        _sow(module, weights if force_fp32_for_softmax else weights.astype(query.dtype))
     options = options.replace(one_dropout_pattern=drops and bool(broadcast_dropout))
-    return attend(q, k, v, options.replace(seq_major=True)).swapaxes(-2, -3)
+    return _attend(query, key, value, options)
 
 
 def _sow(module: nn.Module | NnxModule, weights: Array) -> None:
@@ -190,40 +228,68 @@ def _sow(module: nn.Module | NnxModule, weights: Array) -> None:
         module.sow(nnx.Intermediate, "attention_weights", weights)
 
 
-def _heads_first(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array]:
+def _heads_first(*arrays: Array) -> tuple[Array, ...]:
+    return tuple(x.swapaxes(-2, -3) for x in arrays)
+
+
+def _grid_of(query: Array, key: Array, value: Array, min_rank: int = 0) -> Grid:
+    """The sizes of the call, from shapes alone: swapping a large cache's axes would copy it."""
+
+    def heads_first(x: Array) -> Any:
+        *batch, seq, heads, d = _with_rank(min_rank, x.shape)
+        return jax.ShapeDtypeStruct((*batch, heads, seq, d), x.dtype)
+
     try:
-        q, k, v = (x.swapaxes(-2, -3) for x in (query, key, value))
-        grid_of(q, k, v)
-    except (IndexError, ValueError):
+        return grid_of(*map(heads_first, (query, key, value)))
+    except ValueError:
         raise ValueError(
             "Expected query [..., q_len, heads, d_k], key [..., k_len, kv_heads, d_k] and value "
             "[..., k_len, kv_heads, d_v], with heads a multiple of kv_heads. "
             f"Got {query.shape}, {key.shape} and {value.shape}."
         ) from None
-    return q, k, v
 
 
-def _check_placed(mask: Any, q: Array, k: Array) -> None:
-    if q.shape[-2] != k.shape[-2] and isinstance(mask, masks.Mask) and depends_on_position(mask):
+def _check_needs_no_offset(grid: Grid, advice: str, *given: Any) -> None:
+    ours = (each for each in given if isinstance(each, masks.Mask | ScoreMod))
+    if grid.q_len != grid.k_len and depends_on_position(*ours):
         raise ValueError(
-            f"The mask depends on position, and nothing says where the {q.shape[-2]} queries stand "
-            f"among the {k.shape[-2]} keys. Pass an array, or call jattn.attention with q_offset."
+            "The mask or modifier depends on position, and nothing says where the "
+            f"{grid.q_len} queries stand among the {grid.k_len} keys. {advice}"
         )
 
 
-def _with_rank(rank: int, x: Any) -> Any:
-    """Spells out NumPy's broadcasting, which the core does not assume."""
+def _with_rank(rank: int, shape: Shape) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _per_score(name: str, x: Any, grid: Grid) -> Any:
+    """A mask or bias with leading axes added by NumPy's rules, as JAX and Flax add them."""
     if isinstance(x, masks.Mask):
         return x
-    x = jnp.asarray(x)
-    return x.reshape((1,) * (rank - x.ndim) + x.shape)
+    x, scores = as_array(name, x), grid.scores_shape
+    shape = _with_rank(len(scores), x.shape)
+    # An axis for the key/value heads is taken only at full rank, where it cannot mean the batch.
+    per_kv_head = x.shape[:-2] == (*shape[:-3], grid.kv_heads)
+    sizes = (*grid.batch, grid.kv_heads, *scores[-2:]) if per_kv_head else scores
+    if len(shape) > len(sizes) or any(
+        n not in (1, full) for n, full in zip(shape, sizes, strict=True)
+    ):
+        hint = "Each axis must have the scores' size or size 1."
+        if grid.batch and x.shape[:-2] == grid.batch:
+            index = ":, " * len(grid.batch) + "None"
+            hint = f"For one {name} per example, add an axis for the heads: {name}[{index}]."
+        raise ValueError(
+            f"{name} has shape {x.shape}, which does not broadcast to the scores' "
+            f"[..., heads, q_len, k_len] = {scores}. {hint}"
+        )
+    return x.reshape(shape)
 
 
-def _as_bias(bias: ArrayLike | None, rank: int) -> Array | None:
+def _as_bias(bias: ArrayLike | None, grid: Grid) -> Array | None:
     if bias is None:
         return None
-    bias = _with_rank(rank, as_array("bias", bias))
-    return bias.astype(float) if jnp.issubdtype(bias.dtype, jnp.integer) else bias
+    array = _per_score("bias", as_array("bias", bias), grid)
+    return array.astype(float) if jnp.issubdtype(array.dtype, jnp.integer) else array
 
 
 def _window(size: Any) -> masks.Mask:
@@ -235,11 +301,11 @@ def _window(size: Any) -> masks.Mask:
     return masks.window(*map(operator.index, sides))
 
 
-def _per_example(name: str, lengths: ArrayLike, q: Array) -> Array:
+def _per_example(name: str, lengths: ArrayLike, grid: Grid) -> Array:
     lengths = as_counts(name, lengths)
-    if lengths.shape != q.shape[:-3]:
+    if lengths.shape != grid.batch:
         raise ValueError(
-            f"{name} must have shape {q.shape[:-3]}, one per example, got {lengths.shape}."
+            f"{name} must have shape {grid.batch}, one per example, got {lengths.shape}."
         )
     return lengths
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jattn import compat, masks
-from tests.support import oracle
+from jattn import compat, masks, scores
+from tests.support import layers, oracle
 from tests.support.flax_nnx import nnx
 
 RNG = np.random.default_rng(0)
@@ -45,7 +45,8 @@ def test_the_signature_is_jaxs():
         [(p.name, p.kind, p.default) for p in inspect.signature(fn).parameters.values()]
         for fn in (compat.dot_product_attention, jax.nn.dot_product_attention)
     )
-    assert ours == [*theirs, ("backend", inspect.Parameter.KEYWORD_ONLY, None)]
+    added = "score_mod", "sinks", "q_offset", "backend"
+    assert ours == [*theirs, *((name, inspect.Parameter.KEYWORD_ONLY, None) for name in added)]
 
 
 @pytest.mark.parametrize("api", [nn, pytest.param(nnx, marks=pytest.mark.nnx)])
@@ -106,6 +107,9 @@ def test_empty_rows_are_zero_and_padded_queries_may_hold_anything():
         ({"bias": MASK}, TypeError, "bias"),
         ({"query_seq_lengths": [5, 5]}, ValueError, "query_seq_lengths"),
         ({"local_window_size": (1, 2, 3)}, ValueError, "local_window_size"),
+        ({"mask": masks.causal()}, ValueError, "5 queries.*7 keys. Pass q_offset"),
+        ({"score_mod": scores.alibi(4)}, ValueError, "5 queries.*7 keys. Pass q_offset"),
+        ({"mask": masks.selected(np.full((1, 5, 1), 7))}, ValueError, "among 7 keys"),
     ],
 )
 def test_jax_options_are_refused_by_name(options, error, message):
@@ -120,7 +124,7 @@ def linen_twins(**options):
 
 @pytest.fixture(scope="module")
 def variables():
-    return jax.jit(linen_twins()[1].init)(KEY, X)
+    return layers.random_like(jax.eval_shape(linen_twins()[1].init, KEY, X))
 
 
 @pytest.mark.usefixtures("promotion")
@@ -139,7 +143,7 @@ def test_linen_layer_with_its_float_mask_and_sown_weights(variables):
 
 def test_linen_decode_mode(variables):
     layer = linen_twins(decode=True)[0]
-    cache = jax.jit(layer.init)(KEY, X)["cache"]
+    cache = jax.tree.map(jnp.zeros_like, jax.eval_shape(layer.init, KEY, X)["cache"])
 
     def step(cache, x):
         out, state = layer.apply(variables | {"cache": cache}, x[:, None], mutable="cache")
@@ -169,10 +173,10 @@ def test_nnx_layer_with_grouped_heads_is_causal_and_sown_weights():
         for fn in (compat.flax_attention_fn, nnx.dot_product_attention):
             options = {"num_kv_heads": 2, "decode": False, "attention_fn": fn}
             layer = nnx.MultiHeadAttention(4, 12, **options, rngs=nnx.Rngs(0))
-            out = layer(
-                X, mask=np.broadcast_to(PADDED, (3, 1, 5, 5)), is_causal=True, sow_weights=True
-            )
-            results.append((out, jax.tree.leaves(nnx.state(layer, nnx.Intermediate))))
+            mask = np.broadcast_to(PADDED, (3, 1, 5, 5))
+            call = nnx.capture(layer, nnx.Intermediate)
+            out, sown = call(X, mask=mask, is_causal=True, sow_weights=True)
+            results.append((out, jax.tree.leaves(sown)))
         return results
 
     ours, theirs = run()
@@ -232,8 +236,13 @@ def test_flax_options_are_refused_by_name(options, message):
 @pytest.mark.parametrize("drop_in", [compat.dot_product_attention, compat.flax_attention_fn])
 def test_a_backend_can_be_named(drop_in, splash):
     oracle.assert_close(drop_in(Q, K, V, backend=splash), drop_in(Q, K, V, backend="reference"))
+    bias = np.zeros((1, 1), "f4")
     with pytest.raises(ValueError, match="'splash' cannot take this call: it takes no bias"):
-        drop_in(Q, K, V, bias=np.zeros((1, 1), "f4"), backend=splash)
+        drop_in(Q, K, V, bias=bias, backend=splash)
+    with pytest.raises(ValueError, match=r"not cudnn, as .*not splash, as it takes no bias"):
+        drop_in(Q, K, V, bias=bias, backend=("cudnn", splash))
+    second = drop_in(Q, K, V, backend=["cudnn", "reference"])
+    np.testing.assert_array_equal(second, drop_in(Q, K, V, backend="reference"))
 
 
 def test_a_backend_reaches_the_function_through_flax_and_excludes_an_implementation():
@@ -241,6 +250,70 @@ def test_a_backend_reaches_the_function_through_flax_and_excludes_an_implementat
         2, attention_fn=functools.partial(compat.flax_attention_fn, backend="cudnn")
     )
     with pytest.raises(ValueError, match="backend='cudnn' cannot take this call"):
-        layer.init(jax.random.key(0), np.ones((1, 3, 4), "f4"))
+        jax.eval_shape(layer.init, KEY, X)
     with pytest.raises(ValueError, match="Leave one out"):
         compat.dot_product_attention(Q, K, V, implementation="xla", backend="tiled")
+
+
+@pytest.mark.parametrize("drop_in", [compat.dot_product_attention, compat.flax_attention_fn])
+@pytest.mark.parametrize("name", ["mask", "bias"])
+@pytest.mark.parametrize("batch", [3, 2])  # 2 is also the number of key/value heads
+def test_an_array_per_example_is_reported_in_the_callers_shape(drop_in, name, batch):
+    given = {name: {"mask": MASK, "bias": BIAS}[name][:batch, 0]}
+    with pytest.raises(ValueError, match=rf"shape \({batch}, 5, 7\).*{name}\[:, None\]"):
+        drop_in(Q[:batch], K[:batch], V[:batch], **given)
+
+
+def test_xla_means_the_kernel_on_a_cpu_and_no_cudnn_on_a_gpu(native):
+    def run(q, implementation="xla"):
+        return compat.dot_product_attention(q, q, q, is_causal=True, implementation=implementation)
+
+    q = jax.ShapeDtypeStruct((2, 128, 4, 64), jnp.bfloat16)
+    assert "custom_call @jattn" in jax.jit(run).lower(q).as_text()
+    gpu = jax.sharding.AbstractDevice("NVIDIA H100", 132, "gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=gpu)):
+        text = jax.jit(run).trace(q).lower(lowering_platforms=("cuda",)).as_text()
+    assert "dot_general" in text and "cudnn" not in text
+
+
+def test_a_step_on_the_callers_own_cache():
+    offset, sinks = np.int32([2, 0, 1]), normal(4)
+    behind = (offset[:, None] + np.arange(5))[:, None, :, None] - np.arange(7)
+    slopes = np.reshape(oracle.alibi_slopes(4), (4, 1, 1))
+    expected, gradients = oracle.attention(
+        *(x.swapaxes(1, 2) for x in (Q, K, V)),
+        allowed=(behind >= 0) & (behind <= 3),
+        modify=lambda s: 2 * np.tanh(s / 2) - slopes * behind,
+        sinks=sinks,
+    )
+    options = {"is_causal": True, "local_window_size": 3, "q_offset": offset}
+    options["score_mod"] = scores.chain(scores.soft_cap(2), scores.alibi(4))
+    output, got = with_gradients(
+        lambda q, k, v, sinks: compat.dot_product_attention(q, k, v, sinks=sinks, **options),
+        *(Q, K, V, sinks),
+    )
+    wanted = gradients(np.cos(expected))
+    for x, y in zip((output, *got[:3]), (expected, *map(wanted.get, "qkv")), strict=True):
+        oracle.assert_close(x.swapaxes(1, 2), y)
+    oracle.assert_close(got[3], wanted["sinks"])
+
+
+@pytest.mark.parametrize(
+    ("query", "cache", "dtype"),
+    [
+        ((2, 1, 8, 128), (2, 8192, 8, 128), "float32"),
+        ((3, 2, 6, 72), (3, 5003, 2, 72), "bfloat16"),
+        ((1, 5, 40), (7001, 1, 40), "float16"),
+    ],
+)
+def test_the_callers_cache_is_not_copied(query, cache, dtype, native):
+    def step(q, k, v, offset):
+        options = {"score_mod": scores.soft_cap(30), "sinks": jnp.zeros(query[-2])}
+        return compat.dot_product_attention(q, k, v, is_causal=True, q_offset=offset, **options)
+
+    q, k = jax.ShapeDtypeStruct(query, dtype), jax.ShapeDtypeStruct(cache, dtype)
+    traced = jax.jit(step).trace(q, k, k, 999)
+    memory = traced.lower().compile().memory_analysis()
+    assert memory.temp_size_in_bytes < k.size * k.dtype.itemsize / 10
+    # Without `jax.jit` each of these equations would run alone, and keep its result.
+    assert max(x.aval.size for eqn in traced.jaxpr.eqns for x in eqn.outvars) < k.size / 10
