@@ -10,7 +10,9 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn._core.checks import Shape, check_keywords
+from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
+from jattn._layer.heads import MAP_SIZE, TOP, Intermediates
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
 from jattn._layer.projection import check_all_read, project
 from jattn._layer.settings import Parameter, Params, Settings
@@ -39,7 +41,7 @@ class MultiHeadAttention(Settings, nn.Module):
         out_features: the output's width; by default d_model.
         use_bias: True for all, or some of ("query", "key", "value", "out", "gate").
         scale: multiplies the scores; by default 1 / sqrt(d_k).
-        rope: a `jattn.Rope` that turns queries and keys.
+        rope: a `jattn.Rope` that rotates queries and keys.
         qk_norm: normalize each head's queries and keys before RoPE: True for an RMS norm,
             "layer" for the layer norm of Flax's `normalize_qk`, and "full" for one RMS norm over
             all heads.
@@ -48,7 +50,7 @@ class MultiHeadAttention(Settings, nn.Module):
         dtype: the type to compute in; by default that of the inputs and parameters together.
         param_dtype: the type of new parameters.
         precision: that of all matrix products.
-        backend: as in `jattn.attention`.
+        backend: as in `jattn.attention`: a name, or a tuple of names to try in turn.
         kernel_init, out_kernel_init, bias_init: initializers; the second defaults to the first.
         sinks: learn one logit per head that joins the softmax's denominator.
         gate: multiply the heads by sigmoid(x W_G) before the output's projection.
@@ -56,10 +58,15 @@ class MultiHeadAttention(Settings, nn.Module):
         deterministic: whether to leave out dropout, if a call does not say.
         logical_axes: name the parameters' axes "embed", "heads", "kv_heads" and "kv".
         max_weight_bytes: the largest weights that `trace` and `sow_weights` may build.
+        sow_statistics: put a `jattn.Statistics` in "intermediates" as "attention_statistics". Under
+            `jax.jit`, only the fields that are used are computed.
     """
 
     def __post_init__(self) -> None:
         settings.check(self)
+        for name in ("backend", "use_bias"):  # a list would make the layer unhashable
+            if isinstance(value := getattr(self, name), list):
+                object.__setattr__(self, name, tuple(value))
         super().__post_init__()
 
     @checks_keywords
@@ -75,14 +82,15 @@ class MultiHeadAttention(Settings, nn.Module):
         q_offset: ArrayLike | None = None,
         deterministic: bool | None = None,
         sow_weights: bool | None = None,
+        sow_statistics: bool | None = None,
         out_sharding: Any = None,
     ) -> Array:
         """Attend from x, [..., seq, d_model], to `context`, by default x itself.
 
         `mask`, `bias`, `score_mod` and `q_offset` are those of `jattn.attention`. `positions`,
-        [..., seq], are x's positions for RoPE alone; a context's count from 0. `deterministic`
-        and `sow_weights` default to the layer's. `out_sharding` splits the output over an explicit
-        mesh; by default its tokens are split as x's are.
+        [..., seq], are x's positions for RoPE alone; a context's count from 0. `deterministic`,
+        `sow_weights` and `sow_statistics` default to the layer's. `out_sharding` splits the output
+        over an explicit mesh; by default its tokens are split as x's are.
         """
         given = self._inputs(
             x,
@@ -94,10 +102,11 @@ class MultiHeadAttention(Settings, nn.Module):
             q_offset=q_offset,
             deterministic=deterministic,
             sow_weights=sow_weights,
+            sow_statistics=sow_statistics,
             out_sharding=out_sharding,
         )
-        y, weights = self._layer(*given.tokens.features).call(given)
-        self._sow(weights)
+        y, sown = self._layer(*given.tokens.features).call(given)
+        self._sow(sown)
         return y
 
     def decode(
@@ -116,10 +125,10 @@ class MultiHeadAttention(Settings, nn.Module):
         call's, less `bias` and `q_offset`. Dropout is off unless `deterministic` is False, here or
         on the layer. Returns the output and the cache with the tokens added.
         """
-        given = self._inputs(x, None, **inputs.for_decoding(self.deterministic, options))
+        given = self._inputs(x, None, cache, **inputs.for_decoding(self.deterministic, options))
         parts = self._layer(*given.tokens.features)
-        y, cache, weights = parts.decode(given, cache, lengths, causal, layer)
-        self._sow(weights)
+        y, cache, sown = parts.decode(given, cache, lengths, causal, layer)
+        self._sow(sown)
         return y, cache
 
     def trace(self, x: ArrayLike, context: Context = None, **options: Any) -> Trace:
@@ -127,6 +136,19 @@ class MultiHeadAttention(Settings, nn.Module):
         check_keywords("MultiHeadAttention.trace", options, inputs.CALL_KEYWORDS)
         given = self._inputs(x, context, **options)
         return self._layer(*given.tokens.features).trace(given)
+
+    def statistics(
+        self,
+        x: ArrayLike,
+        context: Context = None,
+        *,
+        top: int = TOP,
+        map_size: int = MAP_SIZE,
+        **options: Any,
+    ) -> Statistics:
+        """`jattn.statistics` of a plain call's weights, before dropout, at any length."""
+        given = self._inputs(x, context, **inputs.for_statistics(options))
+        return self._layer(*given.tokens.features).statistics(given, top, map_size)
 
     @checks_keywords
     def init_cache(
@@ -144,7 +166,7 @@ class MultiHeadAttention(Settings, nn.Module):
 
     @checks_keywords
     def project_context(self, context: ArrayLike) -> ProjectedContext:
-        """Work out a context's keys and values once, to pass as `context` to many calls."""
+        """Compute a context's keys and values once, to pass as `context` to many calls."""
         context = inputs.as_sequence("context", context)
         features, _ = self._features("project_context")
         return self._layer(features, context.shape[-1]).project_context(context)
@@ -153,7 +175,7 @@ class MultiHeadAttention(Settings, nn.Module):
     def project_heads(
         self, x: ArrayLike, context: Context = None, *, positions: ArrayLike | None = None
     ) -> tuple[Array, Array, Array]:
-        """q, k and v for `jattn.attention`: split into heads, normalized and turned."""
+        """q, k and v for `jattn.attention`: split into heads, normalized and rotated."""
         tokens = Tokens.of(self, x, context, positions)
         return self._layer(*tokens.features).project_heads(tokens)
 
@@ -165,14 +187,14 @@ class MultiHeadAttention(Settings, nn.Module):
         return self._layer(*self._features("project_output")).project_output(heads, x, out_sharding)
 
     @nn.nowrap
-    def _inputs(self, x: Any, context: Any, **options: Any) -> Inputs:
+    def _inputs(self, x: Any, context: Any, cache: Any = None, **options: Any) -> Inputs:
         if not self.is_mutable_collection("intermediates"):
-            options["sow_weights"] = False
-        return Inputs.of(self, partial(self.make_rng, "dropout"), x, context, **options)
+            options |= {"sow_weights": False, "sow_statistics": False}
+        return Inputs.of(self, partial(self.make_rng, "dropout"), x, context, cache, **options)
 
     @nn.nowrap
     def _features(self, method: str) -> tuple[int, int]:
-        """Those of x and of the context, as the parameters show them."""
+        """The number of features of x and of the context, from the parameters' shapes."""
         stored = {} if self.scope is None else _stored(self)
         if not all("kernel" in stored.get(name, ()) for name in ("query", "key")):
             raise ValueError(
@@ -183,9 +205,9 @@ class MultiHeadAttention(Settings, nn.Module):
 
     @nn.compact
     def _layer(self, features: int, context_features: int) -> Layer:
-        wanted, projections = settings.parameters(self, features, context_features), {}
+        expected, projections = settings.parameters(self, features, context_features), {}
         is_new = not (params := _stored(self))
-        for name, item in wanted.items():
+        for name, item in expected.items():
             if isinstance(item, Parameter):
                 if is_new:
                     _declare({name: item}, self, self)
@@ -198,13 +220,13 @@ class MultiHeadAttention(Settings, nn.Module):
             elif is_new:
                 _Group(declare, name=name).parameters()
         params = _stored(self) if is_new else params
-        settings.check_parameters(params, wanted)
-        return Layer(self, wanted, params, projections)
+        settings.check_parameters(params, expected)
+        return Layer(self, expected, params, projections)
 
     @nn.nowrap
-    def _sow(self, weights: Array | None) -> None:
-        if weights is not None:
-            self.sow("intermediates", "attention_weights", weights)
+    def _sow(self, sown: Intermediates) -> None:
+        for name, value in sown.items():
+            self.sow("intermediates", name, value)
 
 
 MultiHeadAttention.__init__ = checks_keywords(MultiHeadAttention.__init__)  # type: ignore
@@ -238,8 +260,8 @@ class Projection(_Group):
         return project(x, kernel, bias, out_sharding=out_sharding, **how)
 
 
-def _declare(wanted: Params, options: Settings, module: nn.Module) -> None:
-    for name, item in wanted.items():
+def _declare(expected: Params, options: Settings, module: nn.Module) -> None:
+    for name, item in expected.items():
         named = nn.with_logical_partitioning(item.init, item.axes)
         module.param(
             name, named if options.logical_axes else item.init, item.shape, options.param_dtype

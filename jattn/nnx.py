@@ -12,7 +12,9 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn._core.checks import Shape, check_count, check_keywords
+from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
+from jattn._layer.heads import MAP_SIZE, TOP, Intermediates
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
 from jattn._layer.projection import check_all_read, project
 from jattn._layer.settings import Parameter, Params, Settings
@@ -52,6 +54,7 @@ class MultiHeadAttention(nnx.Module):
     """
 
     _gated = False  # a subclass may have a `gate` of its own
+    sow_statistics = False  # for layers that were pickled without it
 
     def __init__(
         self,
@@ -79,13 +82,13 @@ class MultiHeadAttention(nnx.Module):
     def __call__(self, x: ArrayLike, context: Any = None, **options: Any) -> Array:
         """Attend from x to `context`, by default x itself.
 
-        Takes `mask`, `bias`, `score_mod`, `positions`, `q_offset`, `deterministic`, `sow_weights`
-        and `out_sharding` as the linen layer does, and `rngs`.
+        Takes `mask`, `bias`, `score_mod`, `positions`, `q_offset`, `deterministic`, `sow_weights`,
+        `sow_statistics` and `out_sharding` as the linen layer does, and `rngs`.
         """
         check_keywords("MultiHeadAttention.__call__", options, _CALL_KEYWORDS)
         parts, given = self._prepare(x, context, **options)
-        y, weights = parts.call(given)
-        self._sow(weights)
+        y, sown = parts.call(given)
+        self._sow(sown)
         return y
 
     def decode(
@@ -100,9 +103,9 @@ class MultiHeadAttention(nnx.Module):
     ) -> tuple[Array, KVCache]:
         """Attention for the next tokens. See `jattn.MultiHeadAttention.decode`."""
         options = inputs.for_decoding(self.deterministic, options, "rngs")
-        parts, given = self._prepare(x, None, **options)
-        y, cache, weights = parts.decode(given, cache, lengths, causal, layer)
-        self._sow(weights)
+        parts, given = self._prepare(x, None, cache, **options)
+        y, cache, sown = parts.decode(given, cache, lengths, causal, layer)
+        self._sow(sown)
         return y, cache
 
     def trace(self, x: ArrayLike, context: Any = None, **options: Any) -> Trace:
@@ -110,6 +113,19 @@ class MultiHeadAttention(nnx.Module):
         check_keywords("MultiHeadAttention.trace", options, _CALL_KEYWORDS)
         parts, given = self._prepare(x, context, **options)
         return parts.trace(given)
+
+    def statistics(
+        self,
+        x: ArrayLike,
+        context: Any = None,
+        *,
+        top: int = TOP,
+        map_size: int = MAP_SIZE,
+        **options: Any,
+    ) -> Statistics:
+        """`jattn.statistics` of a plain call's weights, before dropout, at any length."""
+        parts, given = self._prepare(x, context, **inputs.for_statistics(options, "rngs"))
+        return parts.statistics(given, top, map_size)
 
     @checks_keywords
     def init_cache(
@@ -127,7 +143,7 @@ class MultiHeadAttention(nnx.Module):
 
     @checks_keywords
     def project_context(self, context: ArrayLike) -> ProjectedContext:
-        """Work out a context's keys and values once, to pass as `context` to many calls."""
+        """Compute a context's keys and values once, to pass as `context` to many calls."""
         context = inputs.as_sequence("context", context)
         self._check_features(self.in_features, context.shape[-1])
         return self._layer().project_context(context)
@@ -136,7 +152,7 @@ class MultiHeadAttention(nnx.Module):
     def project_heads(
         self, x: ArrayLike, context: Any = None, *, positions: ArrayLike | None = None
     ) -> tuple[Array, Array, Array]:
-        """q, k and v for `jattn.attention`: split into heads, normalized and turned."""
+        """q, k and v for `jattn.attention`: split into heads, normalized and rotated."""
         parts = self._layer()
         tokens = Tokens.of(parts.settings, x, context, positions)
         self._check_features(*tokens.features)
@@ -159,7 +175,7 @@ class MultiHeadAttention(nnx.Module):
             self.deterministic = deterministic
 
     def _prepare(
-        self, x: ArrayLike, context: Any, *, rngs: Any = None, **options: Any
+        self, x: ArrayLike, context: Any, cache: Any = None, *, rngs: Any = None, **options: Any
     ) -> tuple[Layer, Inputs]:
         if not isinstance(rngs, nnx.Rngs | nnx.RngStream | None):
             raise TypeError(
@@ -168,7 +184,7 @@ class MultiHeadAttention(nnx.Module):
         stream = self.rngs if rngs is None else rngs
         draw = (lambda: stream.dropout()) if isinstance(stream, nnx.Rngs) else stream
         parts = self._layer()
-        given = Inputs.of(parts.settings, draw, x, context, **options)
+        given = Inputs.of(parts.settings, draw, x, context, cache, **options)
         self._check_features(*given.tokens.features)
         return parts, given
 
@@ -184,22 +200,22 @@ class MultiHeadAttention(nnx.Module):
         held = vars(self)
         parts: Any = {"sinks": held.get("sinks") is not None, "gate": self._gated}
         current = Settings(**{name: getattr(self, name) for name in _ATTRIBUTES}, **parts)
-        wanted = settings.parameters(current, self.in_features, self.in_kv_features)
-        projections = {name: held[name] for name in settings.LINEAR_MAPS if name in wanted}
+        expected = settings.parameters(current, self.in_features, self.in_kv_features)
+        projections = {name: held[name] for name in settings.LINEAR_MAPS if name in expected}
         ours = {name for name, each in projections.items() if isinstance(each, _Group)}
         others = set(settings.LINEAR_MAPS) - ours
         params = settings.read_parameters(self, lambda m, n: None if n in others else _read(m, n))
-        settings.check_parameters(params, {n: w for n, w in wanted.items() if n not in others})
+        settings.check_parameters(params, {n: w for n, w in expected.items() if n not in others})
         for name in ours:
             if not isinstance(each := projections[name], Projection):  # from an older pickle
                 projections[name] = partial(_project, each, name == "out", current.precision)
             elif each.precision != current.precision:  # it was set later
                 projections[name] = partial(each, precision=current.precision)
-        return Layer(current, wanted, params, projections)
+        return Layer(current, expected, params, projections)
 
-    def _sow(self, weights: Array | None) -> None:
-        if weights is not None:
-            self.sow(nnx.Intermediate, "attention_weights", weights)
+    def _sow(self, sown: Intermediates) -> None:
+        for name, value in sown.items():
+            self.sow(nnx.Intermediate, name, value)
 
 
 class _Group(nnx.Module):
@@ -235,8 +251,8 @@ def _read(module: nnx.Module, name: str) -> Any:
     return item[...] if isinstance(item, nnx.Variable) else item
 
 
-def _declare(module: nnx.Module, wanted: Params, options: Settings, rngs: nnx.Rngs) -> None:
-    for name, item in wanted.items():
+def _declare(module: nnx.Module, expected: Params, options: Settings, rngs: nnx.Rngs) -> None:
+    for name, item in expected.items():
         child: Any
         if isinstance(item, Parameter):
             value = item.init(rngs.params(), item.shape, options.param_dtype)

@@ -1,11 +1,12 @@
-"""What lies between the projections, compiled: norms, RoPE, attention and the gate.
+"""The compiled steps between the projections: norms, RoPE, attention and the gate.
 
-NaN or overflow in masked padding would reach the parameters' gradients, as 0 * NaN. So such tokens
-go through each step as zeros, and are made NaN again afterwards, for the mask to hide or not.
+Masked padding may hold NaN, or overflow. As 0 * NaN is NaN, that would reach the parameters'
+gradients. So such tokens pass through the projections and norms as zeros. They become NaN again
+before attention, so that the output is still NaN if the mask does not hide them.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ from jax import Array
 
 from jattn._core.grid import batch_axes
 from jattn._core.qwix import without_qwix
+from jattn._core.statistics import Statistics
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options
+from jattn._dispatch.statistics import attend_with_statistics
 from jattn._engine import sharding
 from jattn._engine.sharding import replicate
 from jattn.cache import KVCache
@@ -23,6 +26,7 @@ from jattn.cache._decode import advance
 from jattn.cache._slots import count_from
 from jattn.cache._step import Step
 from jattn.functional import widen
+from jattn.masks._kinds import Dense, intersect
 from jattn.rope import Rope
 
 
@@ -30,7 +34,7 @@ class Projected(struct.PyTreeNode):
     """A projection's result, [..., seq, heads, d], and what remains to be done to it."""
 
     values: Array
-    finite: Array | None  # [..., seq, 1], for an input that may hold padding
+    finite: Array | None  # [..., seq, 1]: which input tokens were finite, if any may be padding
     scale: Array | None = None  # of the norm
     positions: Array | None = None  # by default they count from `start`, or else from 0
     start: Array | None = None
@@ -39,17 +43,17 @@ class Projected(struct.PyTreeNode):
     rope: Rope | None = struct.field(pytree_node=False, default=None)
 
     def heads(self) -> Array:
-        """[..., heads, seq, d], normalized and turned."""
-        x, fine = self.values, None if self.finite is None else self.finite[..., None]
+        """[..., heads, seq, d], normalized and rotated."""
+        x, finite = self.values, None if self.finite is None else self.finite[..., None]
         if self.scale is not None:
-            if fine is not None:
-                fine &= jnp.isfinite(jnp.square(widen(x)).sum(self._normed_axes, keepdims=True))
-                x = jnp.where(fine, x, 0)
+            if finite is not None:
+                finite &= jnp.isfinite(jnp.square(widen(x)).sum(self._normed_axes, keepdims=True))
+                x = jnp.where(finite, x, 0)
             x = self._normalize(x, self.scale)
         x = x.swapaxes(-2, -3)
         if self.rope is not None:
             x = self.rope(x, self._positions(self.rope))
-        return x if fine is None else jnp.where(fine.swapaxes(-2, -3), x, jnp.nan)
+        return x if finite is None else jnp.where(finite.swapaxes(-2, -3), x, jnp.nan)
 
     @property
     def _normed_axes(self) -> tuple[int, ...]:
@@ -73,7 +77,17 @@ class Projected(struct.PyTreeNode):
         return positions if rope.sections is None else positions[..., None]
 
 
-QKV = tuple[Projected | Array, ...]  # an array is finished: it comes from `project_context`
+QKV = tuple[Projected | Array, ...]  # an array comes from `project_context`, ready to use
+Intermediates = dict[str, Any]  # what the layer sows, by name
+
+TOP, MAP_SIZE = 8, 256  # the defaults of `jattn.statistics`
+
+
+class Sow(NamedTuple):
+    """Which intermediates a call is to return."""
+
+    weight_bytes: int | None  # the limit on the weights' size, or None if they are not wanted
+    statistics: bool
 
 
 def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -84,7 +98,9 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*args, **static)
 
     on_mesh.__name__ = fn.__name__
-    return without_qwix(jax.jit(on_mesh, static_argnames="weight_bytes"))
+    return without_qwix(
+        jax.jit(on_mesh, static_argnames=("sow", "weight_bytes", "top", "map_size"))
+    )
 
 
 @_compiled
@@ -95,57 +111,79 @@ def zero_nonfinite_tokens(x: Array) -> tuple[Array, Array]:
 
 
 @_compiled
-def finish(qkv: QKV) -> tuple[Array, ...]:
+def to_heads(qkv: QKV) -> tuple[Array, ...]:
+    """q, k and v as attention takes them."""
     return tuple(each.heads() if isinstance(each, Projected) else each for each in qkv)
 
 
 @_compiled
-def gather(heads: Array, gate: Projected | None) -> Array:
-    """[..., seq, heads, d_v], gated, for the output's projection."""
+def apply_gate(heads: Array, gate: Projected | None) -> Array:
+    """From attention's output to the output projection's input, [..., seq, heads, d_v]."""
     heads = heads.swapaxes(-2, -3)
     if gate is None:
         return heads
     logits = gate.values
     if gate.finite is not None:
         logits = jnp.where(gate.finite[..., None], logits, jnp.nan)
-        logits = jnp.where(jnp.isnan(logits) & (heads == 0), 0, logits)  # these read nothing
+        # A padded query that read nothing must stay zero, whatever its gate.
+        logits = jnp.where(jnp.isnan(logits) & (heads == 0), 0, logits)
     return heads * jax.nn.sigmoid(logits).astype(heads.dtype)
 
 
 @_compiled
-def mix(
-    qkv: QKV, gate: Projected | None, options: Options, *, weight_bytes: int | None
-) -> tuple[Array, Array | None]:
-    """The input of the output's projection, and the weights if `weight_bytes` allows for them."""
-    q, k, v = finish(qkv)
+def attend_heads(
+    qkv: QKV, gate: Projected | None, options: Options, *, sow: Sow
+) -> tuple[Array, Intermediates]:
+    """The output projection's input, and what to sow."""
+    q, k, v = to_heads(qkv)
     options = options.replace(seq_major=isinstance(qkv[1], Projected))
-    return gather(attend(q, k, v, options), gate), _weights(q, k, v, options, weight_bytes)
+    sown = _weights(q, k, v, options, sow)
+    if sow.statistics:
+        heads, sown["attention_statistics"] = attend_with_statistics(
+            q, k, v, options, TOP, MAP_SIZE
+        )
+    else:
+        heads = attend(q, k, v, options)
+    return apply_gate(heads, gate), sown
 
 
 @_compiled
-def mix_with_cache(
+def decode_heads(
     qkv: tuple[Projected, ...],
     gate: Projected | None,
     options: Options,
     cache: KVCache,
     step: Step,
     *,
-    weight_bytes: int | None,
-) -> tuple[Array, KVCache, Array | None]:
-    q, k, v = finish(tuple(each.replace(start=step.own(cache.lengths)) for each in qkv))
-    heads, cache, reading = advance(q, k, v, cache, step, options)
-    return gather(heads, gate), cache, _weights(q, *reading, weight_bytes)
+    sow: Sow,
+) -> tuple[Array, KVCache, Intermediates]:
+    """`attend_heads` for the next tokens of a cache."""
+    q, k, v = to_heads(tuple(each.replace(start=step.own(cache.lengths)) for each in qkv))
+    heads, cache, (k, v, options) = advance(q, k, v, cache, step, options)
+    sown = _weights(q, k, v, options, sow)
+    if sow.statistics:
+        real = Dense(step.real(q.shape[-2])[..., None, :, None])  # padding adds to no key's mass
+        options = options.replace(mask=intersect(options.mask, real))
+        sown["attention_statistics"] = statistics((q, k, v), options, top=TOP, map_size=MAP_SIZE)
+    return apply_gate(heads, gate), cache, sown
+
+
+@_compiled
+def statistics(qkv: QKV, options: Options, *, top: int, map_size: int) -> Statistics:
+    # Unlike `statistics_of`, this takes any backend that the layer may attend with.
+    q, k, v = to_heads(qkv)
+    return attend_with_statistics(q, k, v, options, top, map_size)[1]
 
 
 @_compiled
 def zero_padding(y: Array, step: Step, overflowed: Array) -> Array:
-    """Take the output's bias off the padding again. An overflowed example stays NaN."""
+    """Zero the padded tokens, which got the output's bias. An overflowed example stays NaN."""
     real = step.real(y.shape[-2]) | step.own(overflowed)[..., None]
     return jnp.where(real[..., None], y, 0)
 
 
 @_compiled
-def dense(
+def trace_heads(
     q: Array, k: Array, v: Array, options: Options, *, weight_bytes: int
 ) -> tuple[Array, ...]:
     """A `Trace`'s steps from the raw scores to the heads' outputs."""
@@ -157,6 +195,8 @@ def dense(
     return raw, scaled, allowed, masked, weights, outputs
 
 
-def _weights(q: Array, k: Array, v: Array, options: Options, limit: int | None) -> Array | None:
-    # Worked out on the side, so that asking for them leaves the output as it is.
-    return None if limit is None else dense_steps(q, k, v, options, limit).weights
+def _weights(q: Array, k: Array, v: Array, options: Options, sow: Sow) -> Intermediates:
+    # Computed separately, so that asking for them does not change the output.
+    if sow.weight_bytes is None:
+        return {}
+    return {"attention_weights": dense_steps(q, k, v, options, sow.weight_bytes).weights}

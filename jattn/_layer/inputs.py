@@ -11,14 +11,18 @@ from jax import Array
 from jattn._core.checks import as_array, check_floating, check_keywords
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options
+from jattn._layer.heads import Sow
 from jattn._layer.settings import Settings
 from jattn.cache import KVCache
-from jattn.masks._kinds import And, Mask, Window
+from jattn.masks._kinds import Mask
+from jattn.masks._normal_form import is_window
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_COMMON = ("mask", "score_mod", "positions", "deterministic", "sow_weights", "out_sharding")
+_SOWING = ("sow_weights", "sow_statistics")
+_COMMON = ("mask", "score_mod", "positions", "deterministic", *_SOWING, "out_sharding")
 CALL_KEYWORDS = (*_COMMON, "context", "bias", "q_offset")
+STATISTICS_KEYWORDS = (*CALL_KEYWORDS, "top", "map_size")
 DECODE_KEYWORDS = (*_COMMON, "lengths", "causal", "layer")
 
 
@@ -47,23 +51,30 @@ class Tokens(NamedTuple):
             _check_batch(x, context.shape[:-2])
         if positions is not None and settings.rope is None:
             raise ValueError(
-                "positions only turn RoPE, and this layer has none. Give it rope=jattn.Rope(...). "
+                "positions are for RoPE, and this layer has none. Give it rope=jattn.Rope(...). "
                 "To move the queries for masks and modifiers, pass q_offset."
             )
         return cls(x, context, None if positions is None else as_array("positions", positions))
 
     @property
     def features(self) -> tuple[int, int]:
-        """Those of x and of the context."""
+        """The number of features of x, and of the context."""
         if isinstance(self.context, ProjectedContext):
             return self.x.shape[-1], self.context.features
         return self.x.shape[-1], (self.x if self.context is None else self.context).shape[-1]
 
+    @property
+    def k_len(self) -> int:
+        keys = self.context.k if isinstance(self.context, ProjectedContext) else self.context
+        return (self.x if keys is None else keys).shape[-2]
+
 
 class Inputs(NamedTuple):
+    """All that one call was given."""
+
     tokens: Tokens
     options: Options
-    weight_bytes: int | None  # the limit on the weights, if they are wanted
+    sow: Sow
     out_sharding: Any
 
     @classmethod
@@ -74,11 +85,13 @@ class Inputs(NamedTuple):
         dropout_rng: Callable[[], Array] | None,
         x: Any,
         context: Any,
+        cache: Any = None,
         /,
         *,
         positions: Any = None,
         deterministic: bool | None = None,
         sow_weights: bool | None = None,
+        sow_statistics: bool | None = None,
         out_sharding: Any = None,
         **options: Any,
     ) -> "Inputs":
@@ -95,17 +108,17 @@ class Inputs(NamedTuple):
                 raise ValueError("Dropout needs random numbers: pass rngs=nnx.Rngs(dropout=seed).")
             options |= {"dropout_rate": settings.dropout_rate, "rng": dropout_rng()}
         options |= {name: getattr(settings, name) for name in ("scale", "precision", "backend")}
-        sown = settings.sow_weights if sow_weights is None else sow_weights
-        limit = settings.max_weight_bytes if sown else None
-        return cls(tokens, Options.of(tokens.x.shape[:-1], **options), limit, out_sharding)
+        weights = settings.sow_weights if sow_weights is None else sow_weights
+        statistics = settings.sow_statistics if sow_statistics is None else sow_statistics
+        sow = Sow(settings.max_weight_bytes if weights else None, bool(statistics))
+        k_len = cache.capacity if isinstance(cache, KVCache) else tokens.k_len
+        return cls(tokens, Options.of(tokens.x.shape[:-1], k_len, **options), sow, out_sharding)
 
     @property
     def padded(self) -> bool:
-        """Might a token go unread? In self-attention within a window, each reads itself."""
-        options = self.options
-        kinds = set() if options.mask is None else set(map(type, options.mask.nodes()))
-        others = self.tokens.context, options.bias, options.q_offset
-        return not kinds <= {Window, And} or any(x is not None for x in others)
+        """Might some token be padding? Not in self-attention with a window: each reads itself."""
+        others = self.tokens.context, self.options.bias, self.options.q_offset
+        return not is_window(self.options.mask) or any(x is not None for x in others)
 
 
 def for_decoding(deterministic: Any, options: dict[str, Any], *more: str) -> dict[str, Any]:
@@ -120,8 +133,14 @@ def for_decoding(deterministic: Any, options: dict[str, Any], *more: str) -> dic
     return options
 
 
+def for_statistics(options: dict[str, Any], *more: str) -> dict[str, Any]:
+    """The keywords of `statistics`. They describe the weights before dropout, so none is drawn."""
+    check_keywords("MultiHeadAttention.statistics", options, (*STATISTICS_KEYWORDS, *more))
+    return options | {"deterministic": True}
+
+
 def checks_keywords(fn: Function) -> Function:
-    """Have a mistyped keyword answered with the nearest right one."""
+    """Make the error for a mistyped keyword suggest the nearest right one."""
     known = tuple(inspect.signature(fn).parameters)
     name = fn.__qualname__.removesuffix(".__init__")
 

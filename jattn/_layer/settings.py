@@ -46,7 +46,7 @@ class Settings:
     dtype: DTypeLike | None = None
     param_dtype: DTypeLike = jnp.float32
     precision: PrecisionLike = None
-    backend: str = "auto"
+    backend: str | tuple[str, ...] = "auto"
     kernel_init: Initializer = _LECUN_NORMAL
     _: dataclasses.KW_ONLY
     out_kernel_init: Initializer | None = None
@@ -57,6 +57,7 @@ class Settings:
     deterministic: bool | None = None
     logical_axes: bool = False
     max_weight_bytes: int = MAX_WEIGHT_BYTES
+    sow_statistics: bool = False
 
 
 class Parameter(NamedTuple):
@@ -153,15 +154,15 @@ def parameters(settings: Settings, features: int, context_features: int) -> dict
 
 
 def _reshape(value: Any, shape: Shape) -> Any:
-    """Also inside the boxes that Flax's `with_partitioning` puts around an initializer's value."""
+    """Reshape an initializer's value, which Flax's `with_partitioning` may have put in a box."""
     if hasattr(value, "raw_value"):
         return dataclasses.replace(value, raw_value=value.raw_value.reshape(shape))
     return jax.tree.map(lambda x: x.reshape(shape), value)
 
 
-def check_parameters(given: Params, wanted: Params) -> None:
-    """Flax ignores a parameter that is not asked for, such as a checkpoint's biases."""
-    have, want = _shapes(given), _shapes(wanted)
+def check_parameters(given: Params, expected: Params) -> None:
+    """Refuse missing, misshapen and extra parameters. Flax itself would ignore extra ones."""
+    have, want = _shapes(given), _shapes(expected)
     if extra := sorted(have.keys() - want.keys()):
         raise ValueError(
             f"The parameters hold {', '.join(extra)}, which this layer would ignore. "
@@ -177,7 +178,7 @@ def check_parameters(given: Params, wanted: Params) -> None:
 
 
 def read_parameters(owner: Any, child: Callable[[Any, str], Any]) -> dict[str, Any]:
-    """The tree of those that a layer can have. A subclass, or LoRA, may keep others beside them."""
+    """The layer's own parameters, as a tree. Those that a subclass or LoRA added are left out."""
     tree = {"sinks": child(owner, "sinks")}
     for name in (*LINEAR_MAPS, *_LAYER_NORMS, *_RMS_NORMS):
         if (group := child(owner, name)) is not None:

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jattn._core.checks import as_array, check_floating
+from jattn._core.checks import as_array, check_count, check_floating
+from jattn._core.statistics import Statistics
+from jattn._dispatch.options import Options
 from jattn._engine.sharding import replicate
 from jattn._layer import heads
-from jattn._layer.heads import QKV, Projected
+from jattn._layer.heads import QKV, Intermediates, Projected
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_sequence
 from jattn._layer.projection import split_heads_as
+from jattn._layer.rope_checks import resolve_longrope, rope_for
 from jattn._layer.settings import Params, Settings, norm_names
 from jattn._layer.trace import Trace
-from jattn._layer.turning import fixed, rope_for
 from jattn.cache import KVCache
 from jattn.cache._checks import head_sizes
 from jattn.cache._step import Step
@@ -30,54 +32,58 @@ class Layer(NamedTuple):
     """A Flax layer's parts, for the length of one call."""
 
     settings: Settings
-    wanted: Params  # the tree of `settings.parameters`
-    params: Params  # it lacks a projection that the user has replaced
+    expected: Params  # the shapes that the settings call for, from `settings.parameters`
+    params: Params  # without those of a projection that the user has replaced
     projections: Mapping[str, Callable[..., Array]]
 
-    def call(self, inputs: Inputs) -> tuple[Array, Array | None]:
-        """The output, and the attention weights if they are wanted."""
+    def call(self, inputs: Inputs) -> tuple[Array, Intermediates]:
         _, qkv, gate = self._project(inputs.tokens, inputs.padded, inputs.options.q_offset)
-        options = self._with_sinks(inputs)
-        mixed, weights = heads.mix(qkv, gate, options, weight_bytes=inputs.weight_bytes)
-        return self._out(mixed, inputs.out_sharding), weights
+        gated, sown = heads.attend_heads(qkv, gate, self._with_sinks(inputs), sow=inputs.sow)
+        return self._out(gated, inputs.out_sharding), sown
 
     def decode(
         self, inputs: Inputs, cache: KVCache, lengths: Any, causal: bool, layer: Any
-    ) -> tuple[Array, KVCache, Array | None]:
+    ) -> tuple[Array, KVCache, Intermediates]:
         tokens, options, ragged = inputs.tokens, self._with_sinks(inputs), lengths is not None
         *batch, seq, _ = tokens.x.shape
         step = Step.of(cache, tuple(batch), seq, lengths, causal, layer, options.mask)
         _, qkv, gate = self._project(tokens, inputs.padded or ragged, cache=cache)
-        mixed, cache, weights = heads.mix_with_cache(
-            qkv, gate, options, cache, step, weight_bytes=inputs.weight_bytes
-        )
-        y = self._out(mixed, inputs.out_sharding)
-        return heads.zero_padding(y, step, cache.overflowed) if ragged else y, cache, weights
+        gated, cache, sown = heads.decode_heads(qkv, gate, options, cache, step, sow=inputs.sow)
+        y = self._out(gated, inputs.out_sharding)
+        return heads.zero_padding(y, step, cache.overflowed) if ragged else y, cache, sown
+
+    def statistics(self, inputs: Inputs, top: int, map_size: int) -> Statistics:
+        check_count("top", top)
+        check_count("map_size", map_size)
+        offset = inputs.options.q_offset
+        _, qkv, _ = self._project(inputs.tokens, inputs.padded, offset, with_gate=False)
+        return heads.statistics(qkv, self._with_sinks(inputs), top=top, map_size=map_size)
 
     def trace(self, inputs: Inputs) -> Trace:
         x, qkv, gate = self._project(inputs.tokens, inputs.padded, inputs.options.q_offset)
-        finished, limit = heads.finish(qkv), self.settings.max_weight_bytes
-        *scores, outputs = heads.dense(*finished, self._with_sinks(inputs), weight_bytes=limit)
-        mixed = heads.gather(outputs, gate)
+        split, limit = heads.to_heads(qkv), self.settings.max_weight_bytes
+        *scores, outputs = heads.trace_heads(*split, self._with_sinks(inputs), weight_bytes=limit)
+        gated = heads.apply_gate(outputs, gate)
         by_token = [e.values if isinstance(e, Projected) else e.swapaxes(-2, -3) for e in qkv]
-        *joined, joined_heads = (jax.lax.collapse(each, x.ndim - 1) for each in (*by_token, mixed))
-        output = self._out(mixed, inputs.out_sharding)
-        return Trace(*(x, *joined, *finished, *scores, outputs, joined_heads, output))
+        *joined, joined_heads = (jax.lax.collapse(each, x.ndim - 1) for each in (*by_token, gated))
+        output = self._out(gated, inputs.out_sharding)
+        return Trace(*(x, *joined, *split, *scores, outputs, joined_heads, output))
 
     def project_context(self, context: Array) -> ProjectedContext:
         source = heads.zero_nonfinite_tokens(_cast(context, self._dtype(context)))
-        k, v = heads.finish(self._keys_and_values(source, fixed(self.settings.rope), None))
+        rope = resolve_longrope(self.settings.rope)
+        k, v = heads.to_heads(self._keys_and_values(source, rope, None))
         return ProjectedContext(k, v, context.shape[-1])
 
     def project_heads(self, tokens: Tokens) -> tuple[Array, Array, Array]:
-        if tokens.positions is not None:  # these may be meant for a cache
-            fixed(self.settings.rope)
-        return heads.finish(self._project(tokens, padded=True, gated=False)[1])
+        if tokens.positions is not None:  # the keys may be meant for a cache
+            resolve_longrope(self.settings.rope)
+        return heads.to_heads(self._project(tokens, padded=True, with_gate=False)[1])
 
     def project_output(self, outputs: Any, x: Any, out_sharding: Any) -> Array:
         outputs, gate = as_array("heads", outputs), None
         check_floating(heads=outputs)
-        count, d_v, _ = self.wanted["out"]["kernel"].shape
+        count, d_v, _ = self.expected["out"]["kernel"].shape
         if outputs.shape[-3::2] != (count, d_v) or outputs.ndim < 3:
             raise ValueError(
                 f"heads must have shape [..., {count}, seq, {d_v}], as attention gives them, "
@@ -85,15 +91,15 @@ class Layer(NamedTuple):
             )
         dtype = self._dtype(outputs)
         if self.settings.gate:
-            features = self.wanted["gate"]["kernel"].shape[0]
+            features = self.expected["gate"]["kernel"].shape[0]
             shape = (*outputs.shape[:-3], outputs.shape[-2], features)
             if x is None or (x := as_sequence("x", x)).shape != shape:
                 got = None if x is None else x.shape
                 raise ValueError(
                     f"The gate needs the layer's input x, of shape {shape}, got {got}."
                 )
-            gate = self._through("gate", heads.zero_nonfinite_tokens(_cast(x, dtype)))
-        return self._out(heads.gather(_cast(outputs, dtype), gate), out_sharding)
+            gate = self._run_projection("gate", heads.zero_nonfinite_tokens(_cast(x, dtype)))
+        return self._out(heads.apply_gate(_cast(outputs, dtype), gate), out_sharding)
 
     def init_cache(self, dtype: DTypeLike | None, **sizes: Any) -> KVCache:
         kv_heads, d_k, d_v = self._head_sizes
@@ -104,10 +110,10 @@ class Layer(NamedTuple):
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:
-        return *self.wanted["key"]["kernel"].shape[1:], self.wanted["value"]["kernel"].shape[2]
+        return *self.expected["key"]["kernel"].shape[1:], self.expected["value"]["kernel"].shape[2]
 
     def _dtype(self, *arrays: Any) -> DTypeLike:
-        """The type to compute in. Norms and sinks have no say."""
+        """The type to compute in. The types of the norms and sinks do not count."""
         if self.settings.dtype is not None:
             return self.settings.dtype
         held = (x for name in self.projections for x in self.params.get(name, {}).values())
@@ -123,7 +129,7 @@ class Layer(NamedTuple):
         padded: bool,
         q_offset: Array | None = None,
         cache: KVCache | None = None,
-        gated: bool = True,
+        with_gate: bool = True,
     ) -> tuple[Array, QKV, Projected | None]:
         """x in the type to compute in, its queries, the keys and values, and the gate's logits."""
         x, context, positions = tokens
@@ -133,8 +139,8 @@ class Layer(NamedTuple):
             return heads.zero_nonfinite_tokens(x) if padded else (x, None)
 
         x, rope = _cast(x, dtype), rope_for(self.settings.rope, tokens, q_offset, cache)
-        own = source(x)
-        q = self._through("query", own, 0, rope=rope, positions=positions, start=q_offset)
+        from_x = source(x)
+        q = self._run_projection("query", from_x, 0, rope=rope, positions=positions, start=q_offset)
         kv: QKV
         if isinstance(context, ProjectedContext):
             kv = context.k, context.v
@@ -145,16 +151,17 @@ class Layer(NamedTuple):
                     "that reads it."
                 )
         elif context is None:
-            kv = self._keys_and_values(own, rope, positions)
+            kv = self._keys_and_values(from_x, rope, positions)
         else:
             kv = self._keys_and_values(source(_cast(context, dtype)), rope, None)
-        return x, (q, *kv), self._through("gate", own) if gated and self.settings.gate else None
+        has_gate = with_gate and self.settings.gate
+        return x, (q, *kv), self._run_projection("gate", from_x) if has_gate else None
 
     def _keys_and_values(self, source: Source, rope: Rope | None, positions: Array | None) -> QKV:
-        k = self._through("key", source, 1, rope=rope, positions=positions)
-        return k, self._through("value", source)
+        k = self._run_projection("key", source, 1, rope=rope, positions=positions)
+        return k, self._run_projection("value", source)
 
-    def _through(
+    def _run_projection(
         self, name: str, source: Source, norm: int | None = None, **rest: Any
     ) -> Projected:
         settings, (x, finite) = self.settings, source
@@ -162,16 +169,16 @@ class Layer(NamedTuple):
             scale = self.params[norm_names(settings)[norm]]["scale"]
             rest |= {"scale": scale, "norm": settings.qk_norm, "epsilon": settings.norm_epsilon}
         values = self.projections[name](x)
-        if values.shape != (shape := (*x.shape[:-1], *self.wanted[name]["kernel"].shape[1:])):
+        if values.shape != (shape := (*x.shape[:-1], *self.expected[name]["kernel"].shape[1:])):
             raise ValueError(f"The {name} projection must give shape {shape}, got {values.shape}.")
         return Projected(values, finite, **rest)
 
-    def _out(self, mixed: Array, out_sharding: Any) -> Array:
+    def _out(self, gated: Array, out_sharding: Any) -> Array:
         if out_sharding is None:  # a user's own module need not know the keyword
-            return self.projections["out"](mixed)
-        return self.projections["out"](mixed, out_sharding=out_sharding)
+            return self.projections["out"](gated)
+        return self.projections["out"](gated, out_sharding=out_sharding)
 
-    def _with_sinks(self, inputs: Inputs) -> Any:
+    def _with_sinks(self, inputs: Inputs) -> Options:
         if not self.settings.sinks:
             return inputs.options
         return inputs.options.replace(sinks=replicate(self.params["sinks"]))

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 else:
     Rngs = NnxAttention = Any
 
+_METHODS_WITH_CONTEXT = ("__call__", "trace", "statistics", "project_heads")
 _UNMASKED_METHODS = ("project_context", "project_heads", "project_output", "init_cache")
 
 
@@ -50,7 +51,7 @@ class Converted:
         method = options.get("method") or "__call__"
         method = getattr(method, "__name__", method)
         context = inputs[1] if len(inputs) > 1 else options.get("context")
-        is_self_attention = context is None and method in ("__call__", "trace", "project_heads")
+        is_self_attention = context is None and method in _METHODS_WITH_CONTEXT
         if self.cross and (is_self_attention or method == "decode"):
             raise ValueError("This is cross-attention: call it with (x, the encoder's output).")
         if method not in _UNMASKED_METHODS:

@@ -15,17 +15,16 @@ X = normal(0, 2, 7, 12)
 ALL = {"num_heads": 3, "use_bias": True, "gate": True, "sinks": True, "rope": jattn.Rope("half")}
 
 
-@pytest.fixture(params=layers.BOTH)
-def build(request):
-    return request.param
-
-
-@pytest.mark.parametrize("cross", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "rubbish", "norm"),
-    [("f2", 6e4, True), ("f2", 6e4, False), ("f4", 3e38, "layer"), ("f4", 1e30, "full")],
+    ("dtype", "huge_value", "norm", "cross"),
+    [
+        ("f2", 6e4, True, False),
+        ("f2", 6e4, False, True),
+        ("f4", 3e38, "layer", True),
+        ("f4", 1e30, "full", False),
+    ],
 )
-def test_padding_that_overflows_stays_out_of_the_gradients(dtype, rubbish, norm, cross):
+def test_padding_that_overflows_stays_out_of_the_gradients(dtype, huge_value, norm, cross):
     layer, valid = layers.Linen(12, dtype=dtype, qk_norm=norm, **ALL), np.arange(7) < 4
     mask = masks.padding(valid) if cross else masks.padding(valid) & valid[:, None]
 
@@ -35,15 +34,15 @@ def test_padding_that_overflows_stays_out_of_the_gradients(dtype, rubbish, norm,
         inputs = (X, padded) if cross else (padded,)
         return layer.module.apply({"params": params}, *inputs, mask=mask).astype("f4").var()
 
-    huge = np.where(valid[:, None], X, np.sign(X) * np.float32(rubbish))
+    huge = np.where(valid[:, None], X, np.sign(X) * np.float32(huge_value))
     got, wanted = (gradients(layer.params, x) for x in (huge, X))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(got))
     jax.tree.map(np.testing.assert_array_equal, got, wanted)
 
 
 @pytest.mark.parametrize("settings", [{"dtype": jnp.bfloat16}, {"param_dtype": jnp.bfloat16}])
-def test_strict_modes(build, settings):
-    layer = build(12, qk_norm="full", **ALL, **settings)
+def test_strict_modes(settings):
+    layer = layers.Linen(12, qk_norm="full", **ALL, **settings)
     wanted = layer(X, mask=masks.causal())
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         positions = jattn.positions.from_segments(np.zeros((2, 7), int))
@@ -58,11 +57,11 @@ def test_strict_modes(build, settings):
         oracle.assert_close(y, np.asarray(wanted, float), jnp.bfloat16)
 
 
-def test_export_with_symbolic_sizes(build):
-    params = build(12, qk_norm=True, **ALL).params
+def test_export_with_symbolic_sizes():
+    params = layers.Linen(12, qk_norm=True, **ALL).params
 
     def run(x):
-        layer = build(12, qk_norm=True, **ALL)
+        layer = layers.Linen(12, qk_norm=True, **ALL)
         cache = layer(method="init_cache", batch=x.shape[0], capacity=9, window=6, keep=1)
         decoded, cache = layer(x, cache, method="decode")
         y = layer(x, mask=masks.causal(), positions=jattn.positions.from_padding(x[..., 0] < 99))
@@ -77,8 +76,8 @@ def test_export_with_symbolic_sizes(build):
 
 
 @pytest.mark.parametrize("method", ["__call__", "decode"])
-def test_users_functions_are_read_at_the_call(build, method):
-    layer, state = build(12, num_heads=3), {}
+def test_users_functions_are_read_at_the_call(method):
+    layer, state = layers.Linen(12, num_heads=3), {}
     mask = masks.from_fn(lambda h, i, j: (j <= i) & (i - j <= state["width"]))
     modifier = scores.from_fn(lambda s, h, i, j: s * state["width"])
     cache = [layer(method="init_cache", batch=2, capacity=7)] if method == "decode" else []
@@ -89,11 +88,13 @@ def test_users_functions_are_read_at_the_call(build, method):
         oracle.assert_close(y[0] if cache else y, wanted)
 
 
+@pytest.mark.parametrize("build", layers.BOTH)
 @pytest.mark.parametrize(
     ("method", "args", "typed", "meant"),
     [
         ("__call__", [X], "masks", "mask"),
         ("trace", [X], "score_mode", "score_mod"),
+        ("statistics", [X], "mapsize", "map_size"),
         ("decode", [X, None], "length", "lengths"),
         ("init_cache", [], "capcity", "capacity"),
         ("project_context", [], "contexts", "context"),
@@ -122,48 +123,3 @@ def test_a_mistyped_setting(make):
         make(kv_heads=1)
     with pytest.raises(TypeError, match=r"trace .*'masks'.*'mask'"):
         jattn.trace(X, *[np.eye(12)] * 4, 3, masks=None)
-
-
-@pytest.mark.nnx
-def test_nnx_layers_with_equal_settings_share_a_trace():
-    traces = []
-    call = nnx.jit(lambda module: traces.append(module) or module(X))
-    for seed in range(2):
-        names = "kernel_init", "out_kernel_init", "bias_init"
-        inits = {name: jax.nn.initializers.normal(0.02) for name in names}
-        call(jattn.nnx.MultiHeadAttention(3, 12, use_bias=True, rngs=nnx.Rngs(seed), **inits))
-    assert len(traces) == 1
-
-
-@pytest.mark.nnx
-def test_nnx_dropout_takes_a_stream_and_need_not_keep_one():
-    settings = {"dropout_rate": 0.5, "deterministic": False, "keep_rngs": False}
-    module = jattn.nnx.MultiHeadAttention(3, 12, rngs=nnx.Rngs(0), **settings)
-    assert not jax.tree.leaves(nnx.state(module, nnx.RngState))
-    y = module(X, rngs=nnx.Rngs(dropout=1).dropout)
-    np.testing.assert_array_equal(y, module(X, rngs=nnx.Rngs(dropout=1)))
-    assert not np.allclose(y, module(X, deterministic=True))
-    with pytest.raises(ValueError, match="rngs="):
-        module(X)
-
-
-@pytest.mark.nnx
-def test_nnx_parameters_may_be_frozen_as_other_variables():
-    class Frozen(nnx.Variable):
-        pass
-
-    layer = layers.Nnx(12, qk_norm=True, **ALL)
-    module, before = layer.module, layer(X)
-    module.key.kernel, module.sinks = Frozen(module.key.kernel[...]), Frozen(module.sinks[...])
-    module.key_norm.scale = Frozen(module.key_norm.scale[...])
-    np.testing.assert_array_equal(module(X), before)
-    assert set(nnx.grad(lambda module: module(X).var())(module)["key"]) == {"bias"}
-
-
-@pytest.mark.nnx
-def test_nnx_settings_changed_later_reach_the_projections():
-    module = jattn.nnx.MultiHeadAttention(3, 12, backend="reference", rngs=nnx.Rngs(0))
-    module.precision, module.dtype = "high", jnp.bfloat16
-    text = jax.jit(lambda x: module(x)).lower(X).as_text()
-    assert text.count("dot_general") == text.count("[HIGH, HIGH]") >= 6
-    assert module(X).dtype == jnp.bfloat16

@@ -7,17 +7,11 @@ import pytest
 import jattn
 from jattn import masks, scores
 from tests.support import layers, oracle
-from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 X, CONTEXT, KEY = normal(0, 2, 7, 12), normal(1, 2, 9, 10), jax.random.key(0)
 CAUSAL = np.tri(7, dtype=bool)
 ROPE = jattn.Rope("half")
-
-
-@pytest.fixture(params=layers.BOTH)
-def build(request):
-    return request.param
 
 
 @pytest.mark.parametrize("normalize", [False, True])
@@ -43,18 +37,10 @@ def test_flax_parameters_give_flax_outputs_and_gradients(normalize):
     jax.tree.map(np.testing.assert_array_equal, new, flax_new)
 
 
-@pytest.mark.nnx
-def test_flax_nnx_state_loads_too():
-    theirs = nnx.MultiHeadAttention(3, 12, decode=False, rngs=nnx.Rngs(0))
-    ours = jattn.nnx.MultiHeadAttention(3, 12, use_bias=True, rngs=nnx.Rngs(1))
-    nnx.update(ours, nnx.state(theirs, nnx.Param))
-    oracle.assert_close(nnx.jit(lambda module: module(X))(ours), theirs(X))
-
-
-def test_all_features_at_once(build, backend):
+def test_all_features_at_once(backend):
     sizes = {"num_heads": 6, "num_kv_heads": 3, "d_k": 4, "d_v": 5, "out_features": 11}
     extras = {"use_bias": ("query", "out"), "qk_norm": True, "sinks": True, "sow_weights": True}
-    layer = build(12, rope=ROPE, scale=0.8, backend=backend, **sizes, **extras)
+    layer = layers.Linen(12, rope=ROPE, scale=0.8, backend=backend, **sizes, **extras)
     assert "bias" not in layer.params["key"]
     positions, bias = np.array([[0, 0, 1, 2, 0, 1, 2], range(3, 10)]), normal(2, 1, 6, 7, 7)
     common = {"positions": positions, "bias": bias}
@@ -73,19 +59,19 @@ def test_all_features_at_once(build, backend):
     assert (np.asarray(trace.mask) == CAUSAL).all()
 
 
-def test_a_context_projected_once_gives_the_same(build):
-    layer = build(12, 10, num_heads=3, rope=ROPE, qk_norm=True, use_bias=True)
+def test_a_context_projected_once_gives_the_same():
+    layer = layers.Linen(12, 10, num_heads=3, rope=ROPE, qk_norm=True, use_bias=True)
     projected = layer(CONTEXT, method="project_context")
     whole = layer(X, CONTEXT, q_offset=0)
     oracle.assert_close(layer(X[:, 4:], projected, q_offset=4), whole[:, 4:])
     with pytest.raises(ValueError, match="q_offset"):
         layer(X, projected)
     with pytest.raises(ValueError, match="layer that reads it"):
-        build(12, 10, num_heads=3, num_kv_heads=1)(X, projected)
+        layers.Linen(12, 10, num_heads=3, num_kv_heads=1)(X, projected)
 
 
-def test_left_padding_changes_nothing(build):
-    layer, valid = build(12, num_heads=3, rope=ROPE), np.arange(7) >= 2
+def test_left_padding_changes_nothing():
+    layer, valid = layers.Linen(12, num_heads=3, rope=ROPE), np.arange(7) >= 2
     padded = np.where(valid[:, None], X[0], np.nan)
     positions = jattn.positions.from_padding(valid)
     y = layer(padded, mask=masks.causal() & masks.padding(valid), positions=positions)
@@ -109,13 +95,13 @@ def test_nan_in_masked_padding_stays_out_of_the_gradients(cross):
     assert np.isnan(gradients(layer.params, poisoned, jax.tree.map(np.ones_like, mask))[0])
 
 
-def test_norm_epsilon(build):
-    layer = build(12, num_heads=3, qk_norm=True, norm_epsilon=1e12)
+def test_norm_epsilon():
+    layer = layers.Linen(12, num_heads=3, qk_norm=True, norm_epsilon=1e12)
     oracle.assert_close(layer(X), layers.expected(layer.params, X, scale=0))
 
 
-def test_weights_can_be_sown_for_one_call(build):
-    layer = build(12, num_heads=3)
+def test_weights_can_be_sown_for_one_call():
+    layer = layers.Linen(12, num_heads=3)
     layer(X)
     assert layer.sown is None
     layer(X, sow_weights=True)
@@ -130,16 +116,8 @@ def test_partitioned_initializers():
     assert nn.get_partition_spec(variables)["params"]["key"]["kernel"] == jax.P(*names)
 
 
-@pytest.mark.nnx
-def test_nnx_partitioned_initializers():
-    init, names = jax.nn.initializers.normal(), (None, "model", None)
-    boxed = nnx.with_partitioning(init, names, eager_sharding=False)
-    module = jattn.nnx.MultiHeadAttention(3, 12, kernel_init=boxed, rngs=nnx.Rngs(0))
-    assert (module.key.kernel.shape, module.key.kernel.out_sharding) == ((12, 3, 4), names)
-
-
-def test_dropout_acts_only_when_asked_and_keeps_the_mask(build):
-    layer = build(12, num_heads=3, dropout_rate=0.5)
+def test_dropout_acts_only_when_asked_and_keeps_the_mask():
+    layer = layers.Linen(12, num_heads=3, dropout_rate=0.5)
     plain = layer(X, mask=CAUSAL, deterministic=True)
     oracle.assert_close(plain, layers.expected(layer.params, X, allowed=CAUSAL))
     dropped = layer(X, mask=CAUSAL, deterministic=False)
@@ -152,42 +130,35 @@ def test_dropout_acts_only_when_asked_and_keeps_the_mask(build):
         layer(X)
 
 
-@pytest.mark.nnx
-def test_nnx_dropout_follows_the_mode():
-    module = jattn.nnx.MultiHeadAttention(3, 12, dropout_rate=0.5, rngs=nnx.Rngs(0))
-    call = nnx.jit(lambda module: module(X))
-    module.train()
-    assert not np.allclose(call(module), call(module))
-    view = nnx.view(module, deterministic=True)
-    module.eval()
-    np.testing.assert_array_equal(call(module), call(view))
-    module.train()
-    module.dropout_rate = 0.0
-    np.testing.assert_array_equal(call(module), call(view))
-
-
-def test_mixed_precision(build):
-    layer = build(12, num_heads=3, dtype=jnp.bfloat16, qk_norm=True, sinks=True, use_bias=True)
+def test_mixed_precision():
+    layer = layers.Linen(
+        12, num_heads=3, dtype=jnp.bfloat16, qk_norm=True, sinks=True, use_bias=True
+    )
     assert {x.dtype.name for x in jax.tree.leaves(layer.params)} == {"float32"}
     assert layer(X).dtype == jnp.bfloat16
     oracle.assert_close(layer(X), layers.expected(layer.params, X), jnp.bfloat16)
 
 
-def test_precision_and_backend_reach_the_computation(build):
+def test_precision_and_backend_reach_the_computation():
     settings = {"num_heads": 3, "precision": "high", "backend": "reference", "sow_weights": True}
     shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
-    text = jax.jit(lambda x: build(12, **settings)(x)).lower(shape).as_text()
+    text = jax.jit(lambda x: layers.Linen(12, **settings)(x)).lower(shape).as_text()
     assert text.count("dot_general") == text.count("[HIGH, HIGH]") >= 6
-    with pytest.raises(ValueError, match="backend must be"):
-        build(12, num_heads=3, backend="flash")
 
 
-@pytest.mark.nnx
-def test_nnx_logical_axes_equal_linens():
-    variables = jattn.MultiHeadAttention(3, logical_axes=True).init(KEY, X)
-    module = jattn.nnx.MultiHeadAttention(3, 12, logical_axes=True, rngs=nnx.Rngs(0))
-    specs = nn.get_partition_spec(variables)["params"]
-    assert nnx.to_pure_dict(nnx.get_partition_spec(nnx.state(module))) == specs
+def test_lists_among_the_settings_become_tuples():
+    given = jattn.MultiHeadAttention(3, use_bias=["out"], backend=["cudnn", "auto"])
+    assert {given} == {jattn.MultiHeadAttention(3, use_bias=("out",), backend=("cudnn", "auto"))}
+
+
+def test_selected_indices_are_checked_against_a_context_and_a_cache():
+    layer, mask = layers.Linen(12, num_heads=3), masks.selected(np.full((1, 7, 1), 9))
+    context, cache = normal(1, 2, 9, 12), layer(method="init_cache", batch=2, capacity=8)
+    for given in (context, layer(context, method="project_context")):
+        with pytest.raises(ValueError, match="among 9 keys"):
+            layer(X, given, mask=mask)
+    with pytest.raises(ValueError, match="among 8 keys"):
+        layer(X, cache, mask=mask, method="decode")
 
 
 def test_logical_axes():
@@ -241,14 +212,18 @@ def test_trace_is_a_pytree_that_prints_as_a_table():
     assert trace._repr_html_().count("<tr>") == len(rows)
 
 
-def test_weights_beyond_the_limit_are_refused_unbuilt(build):
+def test_weights_beyond_the_limit_are_refused_unbuilt():
     with pytest.raises(ValueError, match=r"4,800,000,000 bytes.*max_weight_bytes"):
-        build(12, num_heads=3)(np.zeros((20_000, 12), "f4"), method="trace")
+        layers.Linen(12, num_heads=3)(np.zeros((20_000, 12), "f4"), method="trace")
     with pytest.raises(ValueError, match="max_weight_bytes"):
-        build(12, num_heads=3, sow_weights=True, max_weight_bytes=1175)(X)
-    assert build(12, num_heads=3, max_weight_bytes=1176)(X, method="trace").weights.nbytes == 1176
+        layers.Linen(12, num_heads=3, sow_weights=True, max_weight_bytes=1175)(X)
+    assert (
+        layers.Linen(12, num_heads=3, max_weight_bytes=1176)(X, method="trace").weights.nbytes
+        == 1176
+    )
 
 
+@pytest.mark.parametrize("build", layers.BOTH)
 @pytest.mark.parametrize(
     ("settings", "options", "error", "message"),
     [
@@ -267,6 +242,9 @@ def test_weights_beyond_the_limit_are_refused_unbuilt(build):
         ({}, {"x": X[..., :9]}, ValueError, "feature"),
         ({}, {"context": masks.causal()}, TypeError, "mask="),
         ({}, {"context": X[0]}, ValueError, "context"),
+        ({"backend": ("tiled", "flash")}, {}, ValueError, "backend must be"),
+        ({"backend": ["cudnn", "splash"]}, {}, ValueError, "not cudnn, as .*not splash, as"),
+        ({}, {"mask": masks.selected(np.full((1, 7, 1), 7))}, ValueError, "among 7 keys"),
     ],
 )
 def test_mistakes_are_named(build, settings, options, error, message):

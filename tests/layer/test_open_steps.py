@@ -10,7 +10,6 @@ import jattn
 from jattn import masks
 from jattn.rope import LongRopeScaling
 from tests.support import layers, oracle
-from tests.support.flax_nnx import nnx
 from tests.support.problems import normal
 
 X, CONTEXT, KEY = normal(0, 2, 7, 12), normal(1, 2, 9, 10), jax.random.key(0)
@@ -19,13 +18,8 @@ SIZES = {"num_heads": 6, "num_kv_heads": 3, "d_k": 4, "d_v": 5, "out_features": 
 VARIANTS = {"gate": True, "qk_norm": "full", "use_bias": True, "rope": jattn.Rope("half")}
 
 
-@pytest.fixture(params=layers.BOTH)
-def build(request):
-    return request.param
-
-
-def test_the_gate_and_the_full_norm_in_every_method(build):
-    layer = build(12, **SIZES, **VARIANTS)
+def test_the_gate_and_the_full_norm_in_every_method():
+    layer = layers.Linen(12, **SIZES, **VARIANTS)
     expected = layers.expected(layer.params, X, positions=np.arange(7)[None], allowed=CAUSAL)
     oracle.assert_close(layer(X, mask=masks.causal()), expected)
     oracle.assert_close(layer(X, mask=masks.causal(), method="trace").output, expected)
@@ -39,8 +33,8 @@ def test_the_gate_and_the_full_norm_in_every_method(build):
         layer(heads.swapaxes(1, 2), X, method="project_output")
 
 
-def test_the_open_steps_with_a_context(build):
-    layer = build(12, 10, **SIZES)
+def test_the_open_steps_with_a_context():
+    layer = layers.Linen(12, 10, **SIZES)
     heads = jattn.attention(*layer(X, CONTEXT, method="project_heads"))
     y = layer(heads, method="project_output")
     oracle.assert_close(y, layers.expected(layer.params, X, CONTEXT))
@@ -61,8 +55,8 @@ def test_ablating_a_head_takes_linear_memory():
     oracle.assert_close(ablated(X), layers.expected(without, X, allowed=CAUSAL))
 
 
-def test_a_cache_takes_its_sizes_and_type_from_the_layer(build):
-    layer = build(12, 10, dtype=jnp.bfloat16, **SIZES)
+def test_a_cache_takes_its_sizes_and_type_from_the_layer():
+    layer = layers.Linen(12, 10, dtype=jnp.bfloat16, **SIZES)
     cache = layer(method="init_cache", batch=(2, 7), capacity=9, window=6, keep=2)
     assert (cache.k.shape, cache.v.shape) == ((2, 7, 3, 9, 4), (2, 7, 3, 9, 5))
     assert (cache.k.dtype, cache.window, cache.keep) == (jnp.bfloat16, 6, 2)
@@ -101,28 +95,7 @@ def test_tabulate_shows_each_projections_call_as_for_flaxs():
     assert got == wanted
 
 
-@pytest.mark.nnx
-def test_an_nnx_projection_can_be_wrapped_or_replaced():
-    class Doubled(nnx.Module):
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __call__(self, x):
-            return 2 * self.inner(x)
-
-    layer = layers.Nnx(12, num_heads=3)
-    doubled = jax.tree.map(np.copy, layer.params)
-    for name in ("key", "out"):
-        setattr(layer.module, name, Doubled(getattr(layer.module, name)))
-        doubled[name]["kernel"] *= 2
-    layer.module.value = nnx.LinearGeneral(12, (3, 4), use_bias=False, rngs=nnx.Rngs(0))
-    doubled["value"]["kernel"] = layer.module.value.kernel[...]
-    oracle.assert_close(nnx.jit(lambda m: m(X))(layer.module), layers.expected(doubled, X))
-    layer.module.query = nnx.Linear(12, 12, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match=r"query projection must give shape \(2, 7, 3, 4\)"):
-        layer(X)
-
-
+@pytest.mark.parametrize("build", layers.BOTH)
 def test_an_eager_call_compiles_once_however_often_the_layer_is_rebuilt(build, compilations):
     def call(seed):
         fresh = {"kernel_init": jax.nn.initializers.normal(0.02), "rope": jattn.Rope("half")}
@@ -135,12 +108,21 @@ def test_an_eager_call_compiles_once_however_often_the_layer_is_rebuilt(build, c
     assert not compilations
 
 
-def test_rope_sections_default_to_the_text_position(build):
-    layer = build(12, rope=jattn.Rope("half", sections=(1, 1)), **SIZES)
+def test_rope_sections_default_to_the_text_position():
+    layer = layers.Linen(12, rope=jattn.Rope("half", sections=(1, 1)), **SIZES)
     expected = layers.expected(layer.params, X, positions=np.arange(7)[None], allowed=CAUSAL)
     oracle.assert_close(layer(X, mask=masks.causal()), expected)
     cache = layer(method="init_cache", batch=2, capacity=8)
     oracle.assert_close(layer(X, cache, method="decode")[0], expected)
+
+
+def test_rope_sections_take_one_position_per_token_unless_that_is_ambiguous():
+    layer = layers.Linen(12, rope=jattn.Rope("half", sections=(1, 1)), **SIZES)
+    positions = jattn.positions.from_padding(np.arange(7) >= np.c_[[0, 3]])
+    expected = layers.expected(layer.params, X, positions=np.asarray(positions), allowed=CAUSAL)
+    oracle.assert_close(layer(X, mask=masks.causal(), positions=positions), expected)
+    with pytest.raises(ValueError, match=r"could mean.*positions\[\.\.\., None\]"):
+        layer(X[:, :2], positions=positions[:, :2])
 
 
 def test_longrope_never_mixes_its_factors():

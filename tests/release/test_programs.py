@@ -1,5 +1,7 @@
 """Ways to build on the release's layers that new names must not disturb."""
 
+import pickle
+
 import flax.linen as nn
 import jax
 import pytest
@@ -43,3 +45,11 @@ def test_an_nnx_layer_whose_projections_are_plain_groups_as_in_old_pickles():
         old.kernel, old.bias = new.kernel, new.bias
         setattr(layer, name, old)
     oracle.assert_close(layer(X), wanted)
+
+
+@pytest.mark.nnx
+def test_an_nnx_layer_pickled_without_sow_statistics():
+    layer = jattn.nnx.MultiHeadAttention(2, 8, rngs=nnx.Rngs(0))
+    wanted = layer(X)
+    del layer.sow_statistics
+    oracle.assert_close(pickle.loads(pickle.dumps(layer))(X), wanted)

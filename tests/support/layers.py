@@ -1,5 +1,7 @@
 """The linen and NNX layers behind one interface, and the layer's float64 oracle."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -22,23 +24,28 @@ class Linen:
     def __init__(self, features, context_features=None, **settings):
         self.module = jattn.MultiHeadAttention(**settings)
         x, context = (np.zeros((1, n), "f4") for n in (features, context_features or features))
-        shapes = jax.eval_shape(
-            lambda: self.module.init(jax.random.key(0), x, context, deterministic=True)
-        )
-        self.params = random_like(shapes["params"])
+        init = partial(self.module.init, method="project_heads")  # it declares all the parameters
+        self.params = random_like(jax.eval_shape(init, jax.random.key(0), x, context)["params"])
 
     def __call__(self, *args, method=None, seed=0, **options):
         variables, rngs = {"params": self.params}, {"dropout": jax.random.key(seed)}
         y, state = self.module.apply(
             variables, *args, method=method, rngs=rngs, mutable="intermediates", **options
         )
-        self.sown = state.get("intermediates", {}).get("attention_weights")
+        self.intermediates = state.get("intermediates", {})
         return y
+
+    @property
+    def sown(self):
+        return self.intermediates.get("attention_weights")
 
 
 class Nnx(Linen):
     def __init__(self, features, context_features=None, **settings):
         super().__init__(features, context_features, **settings)
+        settings = {
+            "kernel_init": jax.nn.initializers.zeros
+        } | settings  # quick, and replaced below
         self.module = jattn.nnx.MultiHeadAttention(
             in_features=features, in_kv_features=context_features, rngs=nnx.Rngs(0), **settings
         )
@@ -51,34 +58,41 @@ class Nnx(Linen):
             lambda module: getattr(module, method)(*args, **options), nnx.Intermediate
         )
         y, sown = call(self.module)
-        self.sown = nnx.to_pure_dict(sown).get("attention_weights")
+        self.intermediates = nnx.to_pure_dict(sown)
         return y
 
 
 BOTH = [Linen, pytest.param(Nnx, marks=pytest.mark.nnx)]
 
 
-def expected(params, x, context=None, *, positions=None, **options):
-    """With `positions`, [batch, seq], queries and keys get half-paired RoPE."""
-    params = jax.tree.map(lambda array: np.asarray(array, np.float64), params)
+def _heads(params, name, x, positions=None):
+    def read(group, leaf):
+        return np.asarray(params[group].get(leaf, 0), np.float64)
+
+    y = np.einsum("bsf,fhd->bshd", x, read(name, "kernel")) + read(name, "bias")
+    if f"{name}_norm" in params:
+        scale = read(f"{name}_norm", "scale")
+        y = scale * y / np.sqrt((y**2).mean(tuple(range(-scale.ndim, 0)), keepdims=True) + 1e-6)
+    if positions is not None:
+        half = y.shape[-1] // 2
+        angles = positions[..., None, None] * 10_000.0 ** (-np.arange(half) / half)
+        rotated = (y[..., :half] + 1j * y[..., half:]) * np.exp(1j * angles)
+        y = np.concatenate([rotated.real, rotated.imag], -1)
+    return y.swapaxes(1, 2)
+
+
+def expected_heads(params, x, context=None, *, positions=None):
+    """q, k and v. With `positions`, [batch, seq], queries and keys get half-paired RoPE."""
     context = x if context is None else context
+    q, k = _heads(params, "query", x, positions), _heads(params, "key", context, positions)
+    return q, k, _heads(params, "value", context)
 
-    def heads(name, x):
-        y = np.einsum("bsf,fhd->bshd", x, params[name]["kernel"]) + params[name].get("bias", 0)
-        if f"{name}_norm" in params:
-            scale = params[f"{name}_norm"]["scale"]
-            y = scale * y / np.sqrt((y**2).mean(tuple(range(-scale.ndim, 0)), keepdims=True) + 1e-6)
-        if positions is not None and name in ("query", "key"):
-            half = y.shape[-1] // 2
-            angles = positions[..., None, None] * 10_000.0 ** (-np.arange(half) / half)
-            turned = (y[..., :half] + 1j * y[..., half:]) * np.exp(1j * angles)
-            y = np.concatenate([turned.real, turned.imag], -1)
-        return y.swapaxes(1, 2)
 
-    qkv = heads("query", x), heads("key", context), heads("value", context)
+def expected(params, x, context=None, *, positions=None, **options):
+    params = jax.tree.map(lambda array: np.asarray(array, np.float64), params)
+    qkv = expected_heads(params, x, context, positions=positions)
     output, _ = oracle.attention(*qkv, sinks=params.get("sinks"), **options)
     if "gate" in params:
-        output = output / (1 + np.exp(-heads("gate", x)))
-    return np.einsum("bhsd,hdf->bsf", output, params["out"]["kernel"]) + params["out"].get(
-        "bias", 0
-    )
+        output = output / (1 + np.exp(-_heads(params, "gate", x)))
+    out = params["out"]
+    return np.einsum("bhsd,hdf->bsf", output, out["kernel"]) + out.get("bias", 0)

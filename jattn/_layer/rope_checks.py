@@ -1,32 +1,37 @@
-"""Whether a layer's RoPE can serve a call."""
+"""Check that a call gives the layer's RoPE all that it needs to place queries and keys."""
 
 import dataclasses
 from typing import Any
 
-from jattn._layer.inputs import ProjectedContext, Tokens
+from jattn._layer.inputs import Tokens
 from jattn.rope import LongRopeScaling, Rope
 
 
 def rope_for(rope: Rope | None, tokens: Tokens, q_offset: Any, cache: Any) -> Rope | None:
-    """The layer's RoPE, once it is clear where this call's queries and keys stand."""
+    """The RoPE to use for this call. Raises if it is unclear where the queries stand."""
     x, context, positions = tokens
     if rope is None:
         return None
     if cache is not None:
-        return fixed(rope, cache.capacity if cache.window is None and positions is None else None)
+        is_bounded = cache.window is None and positions is None
+        return resolve_longrope(rope, cache.capacity if is_bounded else None)
     if q_offset is not None or (context is not None and positions is not None):
-        return fixed(rope)
-    keys = context.k if isinstance(context, ProjectedContext) else context
-    if keys is not None and keys.shape[-2] != x.shape[-2]:
+        return resolve_longrope(rope)
+    if tokens.k_len != x.shape[-2]:
         raise ValueError(
-            f"There are {x.shape[-2]} queries and {keys.shape[-2]} keys, so RoPE needs to know "
+            f"There are {x.shape[-2]} queries and {tokens.k_len} keys, so RoPE needs to know "
             "where the queries stand. Pass positions, or q_offset (0 if both start together)."
         )
     return rope
 
 
-def fixed(rope: Rope | None, longest: int | None = None) -> Rope | None:
-    """Keys that are turned apart from their queries need LongRoPE's choice made beforehand."""
+def resolve_longrope(rope: Rope | None, longest: int | None = None) -> Rope | None:
+    """Choose between LongRoPE's short and long factors, for keys that are rotated in advance.
+
+    It normally chooses by the sequence's length, but a stored key cannot be rotated again when the
+    sequence grows. The short factors are safe if no sequence exceeds `longest` tokens, and that is
+    within the original length. Otherwise the user has to choose.
+    """
     if rope is None or not isinstance(rope.scaling, LongRopeScaling):
         return rope
     if rope.scaling.long is not None:
