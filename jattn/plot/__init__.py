@@ -1,13 +1,20 @@
-"""Pictures of attention. Each function returns a matplotlib `Figure`, to save or to show inline."""
+"""Pictures of attention: a page to explore, and matplotlib figures to save or to show inline."""
 
 import importlib.util
 
-if importlib.util.find_spec("matplotlib") is None:
-    raise ImportError(
-        "jattn.plot needs matplotlib. Install jattn's extra: pip install 'jattn[plot]'"
-    )
+from jattn.plot._explore import explore
 
-from jattn.plot._masks import mask
-from jattn.plot._weights import heads, steps
+__all__ = ["explore", "heads", "mask", "steps"]
 
-__all__ = ["heads", "mask", "steps"]
+if importlib.util.find_spec("matplotlib"):
+    from jattn.plot._masks import mask
+    from jattn.plot._weights import heads, steps
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            raise ImportError(
+                f"jattn.plot.{name} needs matplotlib. Install jattn's extra: "
+                "pip install 'jattn[plot]'"
+            )
+        raise AttributeError(f"module 'jattn.plot' has no attribute {name!r}")

@@ -14,6 +14,7 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from jattn.plot._inputs import reduce_blocks
 from jattn.plot._text import Text
 
 MASKED, NOT_FINITE = "#d4d4d4", "#ff00c8"
@@ -74,31 +75,43 @@ def _label(axis: Axis, name: str, labels: list[str] | None, style: dict[str, Any
 
 
 def draw(
-    panel: Axes, values: np.ndarray, allowed: np.ndarray, colors: str, norm: Normalize
+    panel: Axes,
+    values: np.ndarray,
+    allowed: np.ndarray,
+    colors: str,
+    norm: Normalize,
+    block: tuple[int, int] = (1, 1),
 ) -> AxesImage:
-    """Draws `values`, with one colour for masked cells and another for NaN and infinity."""
+    """Draws `values`, with one colour for masked cells and another for NaN and infinity.
+
+    Each value stands for a `block` of queries and keys.
+    """
     finite = np.isfinite(values)
     shown = np.where(allowed & finite, values, np.nan)
     high, low = pool(shown, np.fmax), pool(shown, np.fmin)
     cells = np.ma.masked_invalid(np.where(-low > high, low, high))
     colormap = matplotlib.colormaps[colors].with_extremes(bad=MASKED)
-    image = show(panel, cells, values.shape, cmap=colormap, norm=norm)
+    image = show(panel, cells, values.shape, block, cmap=colormap, norm=norm)
     if (broken := pool(allowed & ~finite, np.maximum)).any():
         overlay = np.ma.masked_array(broken, ~broken)
-        show(panel, overlay, values.shape, cmap=ListedColormap([NOT_FINITE]))
+        show(panel, overlay, values.shape, block, cmap=ListedColormap([NOT_FINITE]))
     return image
 
 
 def pool(values: np.ndarray, keep: np.ufunc) -> np.ndarray:
     """Merges neighbouring cells of a long sequence. Averaging would fade a sharp diagonal."""
-    for axis, length in enumerate(values.shape):
-        values = keep.reduceat(values, np.arange(0, length, _step(length)), axis)
-    return values
+    return reduce_blocks(values, tuple(map(_step, values.shape)), keep)
 
 
-def show(panel: Axes, cells: np.ndarray, shape: tuple[int, ...], **style: Any) -> AxesImage:
+def show(
+    panel: Axes,
+    cells: np.ndarray,
+    shape: tuple[int, ...],
+    block: tuple[int, int] = (1, 1),
+    **style: Any,
+) -> AxesImage:
     """Stretches pooled `cells` over the positions that they came from."""
-    height, width = (n * _step(length) for n, length in zip(cells.shape, shape, strict=True))
+    height, width = (cells.shape[axis] * _step(shape[axis]) * block[axis] for axis in (0, 1))
     extent = (-0.5, width - 0.5, height - 0.5, -0.5)
     return panel.imshow(
         cells, extent=extent, origin="upper", aspect="auto", interpolation="nearest", **style

@@ -11,6 +11,8 @@ import matplotlib
 from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
 
+from jattn.plot._inputs import as_labels
+
 _LONGEST_LABEL = 24
 _JOINERS = "\u200c\u200d"  # invisible, but they shape their neighbours
 _CJK = (
@@ -62,12 +64,8 @@ def prepare(
 
 
 def _labels(labels: Iterable[object] | None, length: int, name: str) -> list[str] | None:
-    if labels is None:
-        return None
-    texts = [_visible(str(label)) for label in labels]
-    if len(texts) != length:
-        raise ValueError(f"Got {len(texts)} labels for {length} {name}. Give one label a token.")
-    return texts
+    texts = as_labels(labels, length, name)
+    return texts and [_visible(text) for text in texts]
 
 
 def _visible(text: str) -> str:

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from jattn._core.checks import check_fits
+from jattn._core.statistics import Statistics
 from jattn._layer.trace import Trace
 from jattn.plot import _panels, _text
+from jattn.plot._inputs import check_weights, map_block, reduce_blocks, weights_shape
 
 _MOST_HEADS = 128
 _MOST_NUMBERED = 8  # cells on a side that still have room for their values
@@ -20,7 +22,7 @@ _SMALLEST_LOG_WEIGHT = 1e-6
 
 
 def heads(
-    weights: ArrayLike | Trace,
+    weights: ArrayLike | Trace | Statistics,
     *,
     queries: Iterable[object] | None = None,
     keys: Iterable[object] | None = None,
@@ -32,7 +34,8 @@ def heads(
     """Draws one panel a head, on one colour scale, with masked cells in grey.
 
     Args:
-        weights: a `Trace`, or an array [q_len, k_len] or [..., heads, q_len, k_len].
+        weights: a `Trace`, an array [q_len, k_len] or [..., heads, q_len, k_len], or a
+            `Statistics`, whose `weight_map` is drawn.
         queries: one label a query; positions by default.
         keys: one label a key; positions by default.
         mask: booleans that broadcast to the weights, False where masked. A `Trace` has its own.
@@ -43,23 +46,30 @@ def heads(
     allowed: ArrayLike = True
     if isinstance(weights, Trace):
         allowed, weights = np.asarray(weights.mask), weights.weights
-    array = np.asarray(weights)
-    _check_weights(array)
-    allowed = np.broadcast_to(allowed & _as_mask(mask, array.shape), array.shape)
+    array = np.asarray(weights.weight_map if isinstance(weights, Statistics) else weights)
+    check_weights(array)
+    shape, block = array.shape, (1, 1)
+    if isinstance(weights, Statistics):
+        shape, block = weights_shape(weights), map_block(weights)
+    if mask is not None:
+        given = _as_mask(mask, shape)
+        given = np.broadcast_to(given, (*given.shape[:-2], *shape[-2:]))
+        allowed = allowed & reduce_blocks(given, block, np.maximum)
+    allowed = np.broadcast_to(allowed, array.shape)
     index = _panels.pick(example, array.shape[:-3], "example")
     values, allowed = (x[index].reshape(-1, *x.shape[-2:]) for x in (array, allowed))
     values = values.astype(np.float32)
-    text = _text.prepare(queries, keys, title, values.shape)
+    text = _text.prepare(queries, keys, title, shape)
 
     count = len(values)
     if count > _MOST_HEADS:
         raise ValueError(
-            f"weights of shape {array.shape} have {count} heads, and the limit for a picture is "
+            f"weights of shape {shape} have {count} heads, and the limit for a picture is "
             f"{_MOST_HEADS}. Pass a slice of [..., heads, q_len, k_len]."
         )
     rows = math.ceil(count / max(4, math.ceil(math.sqrt(count))))
     columns = math.ceil(count / rows)
-    figure, panels = _panels.grid(count, columns, values.shape, text)
+    figure, panels = _panels.grid(count, columns, shape, text)
     top = _largest(values, allowed)
     if log:
         norm: Normalize = LogNorm(top * _SMALLEST_LOG_WEIGHT, top)
@@ -67,9 +77,10 @@ def heads(
     else:
         norm = Normalize(0, top)
     for head, panel in enumerate(panels):
-        image = _panels.draw(panel, values[head], allowed[head], "viridis", norm)
+        image = _panels.draw(panel, values[head], allowed[head], "viridis", norm, block)
         panel.set_title(f"head {head}", fontsize=10)
-    figure.colorbar(image, ax=panels, label="weight", aspect=20 * rows, pad=0.02)
+    label = "weight" if block == (1, 1) else f"sum of {block[1]} keys, mean of {block[0]} queries"
+    figure.colorbar(image, ax=panels, label=label, aspect=20 * rows, pad=0.02)
     _explain_colors(figure, values, allowed)
     return figure
 
@@ -93,7 +104,7 @@ def steps(
             'Get one from layer.apply(variables, x, method="trace").'
         )
     shape = trace.weights.shape
-    _check_weights(np.asarray(trace.weights))
+    check_weights(np.asarray(trace.weights))
     index = _panels.pick(example, shape[:-3], "example") + _panels.pick(head, shape[-3:-2], "head")
     raw, scaled, masked, weights = (
         np.asarray(step)[index].astype(np.float32)
@@ -122,18 +133,8 @@ def steps(
     return figure
 
 
-def _check_weights(weights: np.ndarray) -> None:
-    if not np.can_cast(weights.dtype, np.float64):
-        raise TypeError(f"weights must be a Trace or an array of numbers, got {weights.dtype}.")
-    if weights.ndim < 2 or weights.size == 0:
-        raise ValueError(
-            f"weights must have shape [..., heads, q_len, k_len] with no empty axis, "
-            f"got {weights.shape}."
-        )
-
-
-def _as_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(True if mask is None else mask)
+def _as_mask(mask: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(mask)
     if array.dtype != bool:
         raise TypeError(
             f"mask must be a boolean array, got {type(mask).__name__} of {array.dtype}. Use "

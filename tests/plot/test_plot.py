@@ -1,8 +1,6 @@
 """Plots, judged by the pixels that they put on the canvas."""
 
-import importlib
 import io
-import sys
 
 import jax
 import matplotlib
@@ -157,9 +155,3 @@ def test_a_font_that_matplotlib_has_not_listed_yet_is_used(system_fonts, tmp_pat
 def test_mistakes_are_named(trace, call, error, message):
     with pytest.raises(error, match=message):
         call(trace)
-
-
-def test_missing_matplotlib_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"jattn\[plot\]"):
-        importlib.reload(plot)

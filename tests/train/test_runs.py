@@ -197,9 +197,11 @@ def test_a_text_run_draws_pictures_and_knows_its_text(tiny, tmp_path, capsys, mo
         assert (folder / name).read_bytes().startswith(b"\x89PNG")
 
     monkeypatch.setitem(sys.modules, "matplotlib", None)
+    (folder / "attention.html").unlink()
     moved = text.rename(tmp_path / "moved.txt")
     assert main(["--resume", "--workdir", str(folder), "--set", f"text_file={moved}"]) == 0
     assert "install matplotlib" in capsys.readouterr().out
+    assert '"name":"block 0"' in (folder / "attention.html").read_text(encoding="utf-8")
     moved.write_text("another text " * 30)
     assert main(["--resume", "--workdir", str(folder)]) == 1
     assert "is not the text" in capsys.readouterr().err

@@ -1,16 +1,13 @@
 """The loss curve and the attention maps. Importing this needs matplotlib."""
 
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 import jattn.plot
 from train.manage import display, metrics
-from train.model import Transformer
 from train.tasks import Task
 
 # More would be hard to read, and slow to draw.
@@ -40,17 +37,11 @@ def draw_curves(rows: list[metrics.Row], task: Task, folder: Path) -> None:
     figure.savefig(folder / "loss.png", dpi=120)
 
 
-def draw_attention(params: Any, task: Task, folder: Path) -> None:
-    """The first blocks' weights over the start of one held-out sequence."""
-    tokens = task.samples(1).tokens[0, :-1][:_MAX_TOKENS]
-    model = Transformer(task.config, sow_weights=True)
-    _, sown = jax.jit(model.apply, static_argnames="mutable")(
-        {"params": params}, tokens, mutable="intermediates"
-    )
-    labels = [display.printable(task.spell(token)) for token in tokens[:, None]]
-    causal = np.tri(len(tokens), dtype=bool)
-    for index in range(min(task.config.num_layers, _MAX_BLOCKS)):
-        (weights,) = sown["intermediates"][f"block_{index}"]["attention"]["attention_weights"]
-        weights = np.asarray(weights, np.float32)[:_MAX_HEADS]
-        figure = jattn.plot.heads(weights, queries=labels, keys=labels, mask=causal)
+def draw_attention(tokens: list[str], weights: list[np.ndarray], folder: Path) -> None:
+    """The first blocks' first heads, over the first tokens."""
+    labels = [display.printable(token) for token in tokens[:_MAX_TOKENS]]
+    causal = np.tri(len(labels), dtype=bool)
+    for index, block in enumerate(weights[:_MAX_BLOCKS]):
+        shown = block[:_MAX_HEADS, :_MAX_TOKENS, :_MAX_TOKENS]
+        figure = jattn.plot.heads(shown, queries=labels, keys=labels, mask=causal)
         figure.savefig(folder / f"attention-block-{index}.png")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from train import steps
-from train.manage import display, metrics
+from train.manage import attention_page, display, metrics
 from train.manage.run_folder import RunFolder
 from train.tasks import Task
 
@@ -33,10 +33,12 @@ def show_samples(params: Any, task: Task) -> None:
 
 
 def draw_pictures(params: Any, task: Task, folder: RunFolder) -> None:
+    tokens, weights = attention_page.sample_weights(params, task)
+    attention_page.write_page(tokens, weights, folder.path)
     if importlib.util.find_spec("matplotlib") is None:
-        display.say("For the loss curve and attention maps, install matplotlib and use --resume.")
+        display.say("For pictures of the loss and attention, install matplotlib and use --resume.")
         return
     from train.manage import pictures
 
     pictures.draw_curves(metrics.read(folder.metrics_file), task, folder.path)
-    pictures.draw_attention(params, task, folder.path)
+    pictures.draw_attention(tokens, weights, folder.path)

@@ -1,0 +1,67 @@
+"""One self-contained HTML document, made of the files in assets/ and a page's data."""
+
+import html
+import json
+import os
+import re
+import string
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+# Each after those that it imports.
+_SCRIPTS = [
+    "format",
+    "data",
+    "colors",
+    "viewport",
+    "cells",
+    "axes",
+    "map",
+    "gallery",
+    "text",
+    "readout",
+    "main",
+]
+_STYLES = ["theme", "layout", "parts"]
+
+# A frame runs its own scripts however a notebook inserts it, and shares no names or styles with
+# the notebook. The rules pass on the theme of JupyterLab, VS Code and Colab.
+_FRAME = string.Template("""<div><style>
+[data-jp-theme-light="true"] .jattn-page, .vscode-light .jattn-page { color-scheme: light }
+[data-jp-theme-light="false"] .jattn-page, .vscode-dark .jattn-page,
+[theme="dark"] .jattn-page { color-scheme: dark }
+</style><iframe class="jattn-page" title="Attention" sandbox="allow-scripts"
+style="width: 100%; height: 720px; border: 0" srcdoc="$document"></iframe></div>""")
+
+
+class Page:
+    """What `plot.explore` returns. It shows itself in a notebook."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self._document = string.Template(_asset("page.html")).substitute(
+            style="\n".join(_asset(f"{name}.css") for name in _STYLES),
+            script="\n".join(_without_imports(_asset(f"{name}.js")) for name in _SCRIPTS),
+            # With no "<", no token can end the element that holds the data.
+            data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML file, which needs no network or server."""
+        Path(path).write_text(self._document, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return _FRAME.substitute(document=html.escape(self._document))
+
+    def __repr__(self) -> str:
+        size = len(self._document) / 2**20
+        return f"<page of {size:.1f} MiB: save(path) it, or show it in a trusted notebook>"
+
+
+def _asset(name: str) -> str:
+    return (resources.files("jattn.plot") / "assets" / name).read_text(encoding="utf-8")
+
+
+def _without_imports(script: str) -> str:
+    """The modules become one script, in which they share their top-level names."""
+    return re.sub(r"^import [^;]*;\n", "", script, flags=re.MULTILINE)
