@@ -17,6 +17,7 @@ from jattn._dispatch.attention import attend, off_grid
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, length_of, queries_of
 from jattn._engine import ring, sharding
 from jattn._engine.device import target
+from jattn._engine.key_list import has_selected
 from jattn._engine.online import Tiled
 from jattn._engine.opaque import Opaque
 
@@ -103,23 +104,25 @@ def _attend(
     seq = seq if devices(seq) > 1 else ()
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        backend = choice.choose(options.backend, shapes, target()).backend
+        device = target()
+        backend = choice.choose(options.backend, shapes, device).backend
+    call = call.replace(capability=device.capability)
     local: Any = partial(choice.run, options.backend)
     keys: _Names = ()  # the axes that split the keys
     if seq and isinstance(backend, Opaque):
         if (grid.kv_heads * copies) % devices(heads + seq) == 0:
             heads, seq = heads + seq, ()  # it needs whole sequences, so trade them for heads
-        elif options.backend == "auto":
+        elif backend.loops is not None:
             backend = choice.BACKENDS["tiled"]
         else:
             raise ValueError(
                 f"backend={backend.name!r} needs whole sequences on each device, so the key/value "
                 f"heads must be a multiple of {devices(heads + seq)}. Use backend='auto'."
             )
-    if seq and isinstance(backend, Tiled):
+    if seq and isinstance(backend, Tiled) and not has_selected(call):
         call, split = ring.prepare(call, seq, devices(seq))
         local, keys = partial(split.attend, backend), seq
-    elif seq:
+    elif seq:  # each device gets all keys
         local = backend.run
 
     def spec(x: Array) -> PartitionSpec:

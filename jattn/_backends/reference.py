@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.grid import map_axes
-from jattn._engine.call import Call, Output
+from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.device import Device
 from jattn._engine.rows import log_denominator
 from jattn.functional import masked_softmax
@@ -23,7 +24,7 @@ def refusal(call: Call, device: Device) -> None:
     return None
 
 
-def table(call: Call, device: Device) -> None:
+def skipped(call: Call, device: Device) -> None:
     return None
 
 
@@ -35,16 +36,15 @@ def run(call: Call) -> Output:
 
 
 def steps(call: Call) -> Steps:
-    return map_axes(_one_sequence, call.positions.rank - 4)(call)
+    return map_axes(_one_sequence, call.positions.rank - 4)(call.without_pages())
 
 
 def _one_sequence(call: Call) -> Steps:
-    mask = call.readable()
-    allowed = None if mask is None else mask.allows(call.positions)
+    allowed = call.allowed()
     call = call.zero_unread(allowed)
-    scores = call.masked_scores(allowed)
+    scores = checkpoint_name(call.masked_scores(allowed), CHECKPOINT_NAME)
     weights = masked_softmax(_with_sinks(scores, call))[..., : scores.shape[-1]]
-    output = call.weigh_values(weights)
+    output = checkpoint_name(call.weigh_values(weights), CHECKPOINT_NAME)
     if allowed is None:
         return Steps(jnp.ones(scores.shape, bool), scores, weights, output)
     # A row that reads nothing stays zero even if other rows read a NaN.

@@ -19,7 +19,7 @@ def tile_for(call: Call, platform: str) -> Shape:
 
 def cpu_tile(call: Call) -> Shape:
     """Few heads at a time, so that a tile stays in the cache."""
-    *leading, q_len, k_len = call.shape
+    (*leading, q_len, _), k_len = call.shape, call.key_count
     side = _side(call, _CPU_SIDE)
     queries, keys = _even_split(q_len, side), _even_split(k_len, side)
     room = _CPU_SIDE**2 // (max(queries, call.q.shape[-1]) * keys)

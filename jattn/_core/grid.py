@@ -43,6 +43,7 @@ class Grid:
     group: int
     q_len: int
     k_len: int
+    copies: int = 1  # of each of the caller's key/value heads, when devices share one
 
     @property
     def heads(self) -> int:
@@ -60,7 +61,9 @@ class Grid:
             key_positions = jnp.arange(self.k_len, dtype=jnp.int32)
         head = self.per_head("heads", jnp.arange(self.heads, dtype=jnp.int32))
         if key_positions.ndim == len(self.batch) + 2:  # [*batch, kv_heads or 1, k_len]
-            return Positions(head, query, key_positions[..., None, None, :])
+            return Positions(
+                head, query, self.group_heads(key_positions, len(self.batch))[..., None, :]
+            )
         return Positions(head, query, self.per_key("positions", key_positions))
 
     def shared(self, x: Array) -> Array:
@@ -98,12 +101,14 @@ class Grid:
                 f"batch or heads. Write {name}[:, None] for one per example, or {name}[None] for "
                 f"one per head, until it has rank {len(full)}."
             )
-        per_kv_head = x.ndim > 2 and x.shape[-3] == self.kv_heads
-        check_fits(name, x.shape, (*self.batch, self.kv_heads, *full[-2:]) if per_kv_head else full)
+        per_kv_head = x.ndim > 2 and x.shape[-3] == self.kv_heads // self.copies
+        check_fits(name, x.shape, (*self.batch, x.shape[-3], *full[-2:]) if per_kv_head else full)
         return self.group_heads(jnp.expand_dims(x, range(len(full) - x.ndim)), len(self.batch))
 
     def group_heads(self, x: Array, axis: int) -> Array:
         """Split one axis into [kv_heads, group]. A sharded array allows no more in one reshape."""
+        if self.copies > 1 and x.shape[axis] not in (1, self.heads):
+            x = jnp.repeat(x, self.copies, axis)
         grouped = (self.kv_heads, self.group) if x.shape[axis] == self.heads else (x.shape[axis], 1)
         return x.reshape(*x.shape[:axis], *grouped, *x.shape[axis + 1 :])
 

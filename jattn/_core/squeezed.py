@@ -14,3 +14,7 @@ class Squeezed:
 
     def restore(self) -> Array:
         return self.data.reshape(self.shape)
+
+
+def restore(x: Array | Squeezed) -> Array:
+    return x.restore() if isinstance(x, Squeezed) else x

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jattn._backends import cudnn, native, reference, tiled
+from jattn._backends import cudnn, reference, tiled
 from jattn._backends.mosaic import backend as mosaic
+from jattn._backends.native import backend as native
 from jattn._backends.splash import backend as splash
 from jattn._core.checks import Shape
 from jattn._engine import sharding

@@ -1,4 +1,4 @@
-"""What `attention` would do, from the same choice and the same tile table."""
+"""What `attention` would do, from the same choice and the same plan."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -14,12 +14,13 @@ from jattn._backends.tiled import tile_for
 from jattn._core.checks import Shape, check_keywords, concrete
 from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
-from jattn._dispatch.options import KEYWORDS, Options, as_qkv, queries_of
+from jattn._dispatch.options import KEYWORDS, Options, as_qkv, length_of, queries_of
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device, target
 from jattn._engine.opaque import Opaque
+from jattn._engine.plan import EMPTY
+from jattn._engine.search import searched_plan
 from jattn._engine.sharding import replicate
-from jattn._engine.table import EMPTY, tile_table
 from jattn.masks import Mask
 
 
@@ -63,7 +64,10 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     check_keywords("explain", options, KEYWORDS)
     arrays = [np.asarray(x) if isinstance(x, list) else x for x in (q, k, v)]
     shapes = jax.eval_shape(as_qkv, *arrays)
-    checked, device = Options.of(queries_of(shapes[0]), **options), target(shapes)
+    checked, device = (
+        Options.of(queries_of(shapes[0]), length_of(shapes[1]), **options),
+        target(shapes),
+    )
     call = jax.eval_shape(checked.on_grid, *shapes)
     name, backend, reasons = choice.choose(checked.backend, call, device)
     backward = _backward(name, backend, call, device)
@@ -71,16 +75,16 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
         return Explanation(name, reasons, 0.0, backward)
 
     @jax.jit
-    def skipped(options: Options) -> Array | None:
+    def skipped(options: Options, zero: Array) -> Array | None:
         options = jax.tree.map(replicate, options)
-        table = backend.table(
-            options.on_grid(*(jnp.zeros(x.shape, x.dtype) for x in shapes)), device
-        )
-        return None if table is None else table == EMPTY
+        call = options.on_grid(*(jnp.zeros(x.shape, x.dtype) for x in shapes))
+        # Were the positions constants, XLA would evaluate the mask while compiling, and slowly.
+        positions = jax.tree.map(lambda x: x + zero, call.positions)
+        return backend.skipped(call.replace(positions=positions), device)
 
-    empty = skipped(checked)
-    known = None if empty is None else concrete(empty)
-    return Explanation(name, reasons, None if known is None else float(known.mean()), backward)
+    share = skipped(checked, np.int32(0))
+    known = None if share is None else concrete(share)
+    return Explanation(name, reasons, None if known is None else round(float(known), 6), backward)
 
 
 def mask_picture(
@@ -94,13 +98,15 @@ def mask_picture(
     tile: Shape | None = None,
 ) -> tuple[np.ndarray, np.ndarray, Shape]:
     """For each score: may it be read, and is it in a tile that `tiled` skips? Then the tile."""
-    options = Options.of((*batch, q_len), mask=mask, q_offset=q_offset)
+    options = Options.of((*batch, q_len), k_len, mask=mask, q_offset=q_offset)
     q, k = jnp.zeros((*batch, heads, q_len, 1)), jnp.zeros((*batch, heads, k_len, 1))
     call = options.on_grid(q, k, k)
     assert call.mask is not None
     rows, columns = (tile or tile_for(call, target().platform))[-2:]
     rows, columns = min(rows, q_len), min(columns, k_len)
-    empty = np.asarray(tile_table(call, (1,) * (len(batch) + 2) + (rows, columns)) == EMPTY)
+    plan = searched_plan(call, (1,) * (len(batch) + 2) + (rows, columns))
+    blocks = jnp.arange(-(-k_len // columns), dtype=jnp.int32)[(None,) * (len(batch) + 3)]
+    empty = np.asarray(plan.cover_of(blocks) == EMPTY)
     skipped = empty.repeat(rows, -2).repeat(columns, -1)[..., :q_len, :k_len]
     allowed, skipped = (
         np.broadcast_to(x, call.shape)[..., 0, :, :]

@@ -29,10 +29,11 @@ from jattn._core.grid import Grid
 from jattn._dispatch import choice
 from jattn._engine.call import Call
 from jattn._engine.constants import Constants
+from jattn._engine.device import target
 from jattn._engine.sharding import repeat_shared_kv_heads
 from jattn.functional import widen
 from jattn.masks._kinds import Mask, as_mask, depends_on_position
-from jattn.masks._normal_form import normalize
+from jattn.masks._normal_form import is_window, normalize
 from jattn.scores._kinds import ScoreMod, as_score_mod
 
 _EARLIEST = -(2**30)  # so that a key's position less a query's fits in int32
@@ -121,20 +122,24 @@ class Options(struct.PyTreeNode):
 
     def on_grid(self, q: Array, k: Array, v: Array) -> Call:
         """Check everything against q, k and v, and lay it on their grid."""
-        if self.page_table is not None:
-            table = jnp.maximum(self.page_table, 0)
-            k, v, k_scale, v_scale = jax.tree.map(
-                lambda x: lax.collapse(
-                    jnp.moveaxis(x[:, table], 0, table.ndim - 1), table.ndim, table.ndim + 2
-                ),
-                (k, v, self.k_scale, self.v_scale),
-            )
-            return self.replace(page_table=None, k_scale=k_scale, v_scale=v_scale).on_grid(q, k, v)
-        grid = grid_of(q, k, v, quantized=self.k_scale is not None)
+        table, shapes = self.page_table, (k, v)
+        if table is not None:  # the sizes of the keys that the pages stand for
+            slots = (*table.shape[:-1], k.shape[0], table.shape[-1] * k.shape[2])
+            shapes = tuple(jax.ShapeDtypeStruct((*slots, x.shape[-1]), x.dtype) for x in (k, v))
+        grid = grid_of(q, *shapes, quantized=self.k_scale is not None)
         if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
             return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, k, v)
-        k, v, k_scale, v_scale = repeat_shared_kv_heads(q, (k, v, self.k_scale, self.v_scale))
-        grid = replace(grid, kv_heads=k.shape[-3], group=grid.heads // k.shape[-3])
+        stored, heads_axis = (k, v, self.k_scale, self.v_scale), len(grid.batch)
+        if table is not None:
+            stored = jax.tree.map(lambda x: lax.expand_dims(x, range(heads_axis)), stored)
+            table = jnp.clip(table, 0, k.shape[1] - 1)[..., None, None, None, None, :]
+        stored = repeat_shared_kv_heads(q, stored)
+        copies = stored[0].shape[heads_axis] // grid.kv_heads
+        grid = replace(
+            grid, kv_heads=grid.kv_heads * copies, group=grid.group // copies, copies=copies
+        )
+        new_axes = range(heads_axis + 1, heads_axis + (3 if table is None else 4))
+        k, v, k_scale, v_scale = jax.tree.map(lambda x: lax.expand_dims(x, new_axes), stored)
         unplaced = self.q_offset is None and grid.q_len != grid.k_len
         if unplaced and depends_on_position(self.mask, self.score_mod):
             raise ValueError(
@@ -158,12 +163,13 @@ class Options(struct.PyTreeNode):
                     f"sinks must have shape ({grid.heads},), one per head, got {self.sinks.shape}."
                 )
         from_zero = self.q_offset is None or self.q_offset_is_zero
+        reads_itself = from_zero and grid.q_len == grid.k_len and self.key_positions is None
         draws = Grid((1,) * len(grid.batch), 1, 1, grid.q_len, grid.k_len)
         draws = draws if self.one_dropout_pattern else grid
         return Call(
             q=grid.group_heads(q, q.ndim - 3)[..., None, :],
-            k=k[..., None, None, :, :],
-            v=v[..., None, None, :, :],
+            k=k,
+            v=v,
             positions=grid.positions(self.q_offset, self.key_positions),
             mask=None if self.mask is None else self.mask.on_grid(grid),
             bias=None if self.bias is None else grid.per_score("bias", self.bias),
@@ -173,8 +179,12 @@ class Options(struct.PyTreeNode):
             scale=q.shape[-1] ** -0.5 if scale is None else scale,
             precision=self.precision,
             in_order_at=(grid.q_len, grid.k_len) if self.key_positions is None else None,
-            k_scale=None if k_scale is None else k_scale[..., None, None, :],
-            v_scale=None if v_scale is None else v_scale[..., None, None, :],
+            k_scale=k_scale,
+            v_scale=v_scale,
+            page_table=table,
+            all_read=reads_itself and self.bias is None and is_window(self.mask),
+            stacked_at=heads_axis + 4 if self.stacked else None,
+            capability=target(q).capability,
             with_lse=self.return_lse,
             seq_major=self.seq_major,
             constants=self.constants._replace(offset=0) if from_zero else self.constants,
@@ -205,7 +215,7 @@ def as_qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
     return as_array("q", q), as_array("k", k), as_array("v", v)
 
 
-def grid_of(q: Array, k: Array, v: Array, quantized: bool = False) -> Grid:
+def grid_of(q: Any, k: Any, v: Any, quantized: bool = False) -> Grid:
     check_floating(**({"q": q} if quantized else {"q": q, "k": k, "v": v}))
     got = f"Got q {q.shape}, k {k.shape} and v {v.shape}, read as [..., heads, seq, d]."
     if q.ndim < 3 or not q.ndim == k.ndim == v.ndim:
@@ -223,6 +233,10 @@ def grid_of(q: Array, k: Array, v: Array, quantized: bool = False) -> Grid:
         raise ValueError(
             f"The {heads} query heads must be a multiple of the {kv_heads} key/value heads. {got} "
             "For [..., seq, heads, d], swap the axes or use jattn.compat.dot_product_attention."
+        )
+    if any(not is_symbolic_dim(x.shape[-2]) and x.shape[-2] > INT32_MAX for x in (q, k)):
+        raise ValueError(
+            f"Positions are 32-bit integers, so a length may be at most {INT32_MAX:,}. {got}"
         )
     return Grid(q.shape[:-3], kv_heads, heads // kv_heads, q.shape[-2], k.shape[-2])
 

@@ -10,7 +10,7 @@ from jax.lax import PrecisionLike
 
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
-from jattn._core.grid import Positions, grid_shape
+from jattn._core.grid import Positions, grid_shape, map_axes
 from jattn._engine.constants import Constants
 from jattn._engine.device import Device
 from jattn.functional import attention_scores
@@ -26,6 +26,24 @@ _HALF_PRODUCTS = {
     "bfloat16": lax.DotAlgorithm(jnp.bfloat16, jnp.bfloat16, jnp.float32),
     "float16": lax.DotAlgorithm(jnp.float16, jnp.float16, jnp.float32),
 }
+
+
+CHECKPOINT_NAME = "jattn"
+"""What the backward pass needs carries this name, for `save_only_these_names`."""
+
+STORED = ("k", "v", "k_scale", "v_scale")
+"""The fields of a call that a cache holds."""
+
+
+class KeyList(struct.PyTreeNode):
+    """The only keys that a call reads: `size` of them from `block * size` on, for each block."""
+
+    blocks: Array  # [..., 1, 1, n]; a negative one names nothing
+    size: int = struct.field(pytree_node=False)
+
+    def without_repeats(self) -> "KeyList":
+        blocks = jnp.sort(self.blocks, stable=False)
+        return self.replace(blocks=jnp.where(jnp.diff(blocks, prepend=-1) == 0, -1, blocks))
 
 
 class Call(struct.PyTreeNode):
@@ -53,8 +71,18 @@ class Call(struct.PyTreeNode):
     with_lse: bool = struct.field(
         pytree_node=False, default=False, metadata={"public_name": "return_lse"}
     )
-    # A hint that changes no value: q, k, v and the output lie in memory as [..., seq, heads, d].
+    # [..., 1, 1, n]. The STORED arrays then have [pages, page_size] as their first own axes, and
+    # key i is entry `i % page_size` of page `page_table[i // page_size]`.
+    page_table: Array | None = struct.field(default=None, metadata={"public_name": "paged cache"})
+    key_list: KeyList | None = struct.field(default=None, metadata={"public_name": "selected"})
+    # The rest are hints, which change no value.
+    # q, k, v and the output lie in memory as [..., seq, heads, d].
     seq_major: bool = struct.field(pytree_node=False, default=False)
+    # Every query reads a key and every key is read, so no NaN needs to be kept out.
+    all_read: bool = struct.field(pytree_node=False, default=False)
+    # The grid's rank, if `vmap` is to add an axis of layers, of which only one reads any keys.
+    stacked_at: int | None = struct.field(pytree_node=False, default=None)
+    capability: float | None = struct.field(pytree_node=False, default=None)  # of an NVIDIA GPU
     constants: Constants = struct.field(pytree_node=False, default=Constants())
 
     @property
@@ -77,6 +105,12 @@ class Call(struct.PyTreeNode):
         return grid_shape(self, self.positions.rank)
 
     @property
+    def key_count(self) -> int:
+        """How many keys a row of tiles runs along."""
+        listed = self.key_list
+        return self.shape[-1] if listed is None else listed.blocks.shape[-1] * listed.size
+
+    @property
     def dtype(self) -> jnp.dtype:
         """The type that scores are computed in."""
         wide = any(x.dtype == jnp.float64 for x in (self.q, self.k, self.v))
@@ -87,6 +121,8 @@ class Call(struct.PyTreeNode):
         stored = (self.k, self.v) if self.k_scale is None else ()
         (name, *others) = {x.dtype.name for x in (self.q, *stored)}
         able = {"cuda": ("bfloat16", "float16"), "tpu": ("bfloat16",)}.get(platform, ())
+        if self.capability is not None and self.capability < 8:
+            able = ("float16",) if self.capability >= 7 else ()
         if others or name not in able or self.precision not in (None, lax.Precision.DEFAULT):
             return self
         return self.replace(precision=_HALF_PRODUCTS[name])
@@ -97,9 +133,26 @@ class Call(struct.PyTreeNode):
             return self.mask
         return intersect(self.mask, Dense(self.bias.astype(self.dtype) != -jnp.inf))
 
+    def allowed(self) -> Array | None:
+        return None if (mask := self.readable()) is None else mask.allows(self.positions)
+
+    def without_pages(self) -> "Call":
+        """With each example's keys gathered into a copy."""
+        if (table := self.page_table) is None:
+            return self
+        rank = self.positions.rank
+
+        def gather(pool: Array) -> Array:
+            return map_axes(lambda x, pages: lax.collapse(x[0][pages[0]], 0, 2), rank - 1)(
+                pool, table
+            )
+
+        stored = {name: jax.tree.map(gather, getattr(self, name)) for name in STORED}
+        return self.replace(page_table=None, **stored)
+
     def zero_unread(self, allowed: Array | None) -> "Call":
         """Zero the keys that no query reads and the queries that read none, as 0 * NaN is NaN."""
-        if allowed is None:
+        if allowed is None or self.all_read:
             return self
         read, reads = allowed.any((-3, -2), keepdims=True), allowed.any(-1, keepdims=True)
         k, v = (jnp.where(read[..., None], x, 0) for x in (self.k, self.v))
@@ -144,5 +197,5 @@ class Backend(Protocol):
 
     def run(self, call: Call) -> Output: ...
 
-    def table(self, call: Call, device: Device) -> Array | None:
-        """The tile table that it skips by, if that is known."""
+    def skipped(self, call: Call, device: Device) -> Array | None:
+        """The share of the tiles that it skips, if that is known."""

@@ -5,18 +5,20 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
 from jattn._engine.device import Device
+from jattn._engine.key_list import has_selected, split
 from jattn._engine.rows import Rows
 from jattn.masks._kinds import And
 
 # The fields of a call that are not options. A kernel judges `precision` in its own limits.
 _ALWAYS = ("q", "k", "v", "positions", "mask", "score_mod", "scale", "precision", "in_order_at")
-_HINTS = ("seq_major", "constants")
+_HINTS = ("seq_major", "all_read", "stacked_at", "capability", "constants")
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,12 @@ class Kernel:
     def refusal(self, call: Call, device: Device) -> str | None:
         # The engine applies these two to the rows that the kernel returns.
         call = call.replace(sinks=None, with_lse=False)
-        return self.takes.refusal(call) or self.limits(call, device)
+        if reason := self.takes.refusal(call):
+            return reason
+        if has_selected(call):
+            calls = jax.eval_shape(lambda call: [each.call for each in split(call)], call)
+            return next(filter(None, (self.limits(each, device) for each in calls)), None)
+        return self.limits(call, device)
 
     def runs_on(self, platform: str) -> bool:
         return self.platform in (None, platform)

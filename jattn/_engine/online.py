@@ -1,5 +1,6 @@
 """Attention in memory linear in length: the softmax is built up one tile of keys at a time."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,18 +9,21 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.checks import Shape
 from jattn._core.jax_internals import Zero
-from jattn._engine.call import Call, Output
+from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.device import Device
 from jattn._engine.kernel import GradientShape, Kernel
+from jattn._engine.key_list import split
 from jattn._engine.loops import Loops
 from jattn._engine.primitive import Arrays, Result, Sweep
-from jattn._engine.rows import Rows, finish, finite, nonzero, normalize, row_tangents
-from jattn._engine.table import tile_table
+from jattn._engine.rows import Rows, finish, finite, merge, nonzero, normalize, row_tangents
+from jattn._engine.search import searched_plan
+from jattn._engine.shared_keys import fold_sharers
 from jattn._engine.tile_sum import TileSum
-from jattn._engine.tiling import Index
+from jattn._engine.tiling import Tile, Tiling
 
 _DEVICES = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU"}
 
@@ -35,16 +39,34 @@ class Tiled:
     def refusal(self, call: Call, device: Device) -> str | None:
         return next(filter(None, (each.refusal(call, device) for each in self.kernels)), None)
 
-    def table(self, call: Call, device: Device) -> Array:
-        for kernel in self.kernels:
-            if kernel.runs_on(device.platform) or not self.falls_back:
-                return tile_table(call, kernel.tile(call))
-        return tile_table(call, self.choose_tile(call, device.platform))
+    def skipped(self, call: Call, device: Device) -> Array:
+        usable = (x for x in self.kernels if x.runs_on(device.platform) or not self.falls_back)
+        kernel, read = next(usable, None), []
+        for part, _ in split(call):
+            tile = kernel.tile(part) if kernel else self.choose_tile(part, device.platform)
+            if part.key_list is None:
+                blocks = searched_plan(part, tile).count().astype(jnp.float32)
+                read.append(blocks.mean() / Tiling(part.shape, tile).counts[-1])
+            else:
+                read.append(jnp.float32(part.key_count / part.shape[-1]))
+        return jnp.maximum(1 - sum(read), 0)
 
     def run(self, call: Call) -> Output:
         return finish(self.rows(call.replace(sinks=None, with_lse=False)), call)
 
     def rows(self, call: Call) -> Rows:
+        if call.page_table is None:
+            return self._merged_rows(call)
+        # Pages are read in place. Derivatives are rare there, and go through a copy.
+        rows = jax.custom_jvp(self._merged_rows)
+        rows.defjvp(partial(jax.jvp, lambda call: self._merged_rows(call.without_pages())))
+        return rows(call)
+
+    def _merged_rows(self, call: Call) -> Rows:
+        parts = (jax.tree.map(x.restore, self._rows_of_part(x.call)) for x in split(call))
+        return functools.reduce(merge, parts)
+
+    def _rows_of_part(self, call: Call) -> Rows:
         arrays, tree = jax.tree.flatten(call)
 
         def forward(kernel: Kernel, _: list[Shape], *arrays: Array) -> Arrays:
@@ -93,26 +115,26 @@ class Tiled:
 class _OnlineSoftmax(Sweep):
     backend: Tiled
 
+    def run(self, platform: str, *arrays: Array) -> list[Array]:
+        call, unfold = fold_sharers(self.call(arrays))
+        return [unfold(x) for x in super().run(platform, *jax.tree.leaves(call))]
+
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
-        def visit(index: Index, part: Call, allowed: Array | None, state: Rows) -> Rows:
-            part = part.zero_unread(allowed)
-            scores = part.masked_scores(allowed)
-            peak = jnp.maximum(state.peak, scores.max(-1, keepdims=True))
+        def visit(tile: Tile, part: Call, allowed: Array | None, sums: Rows) -> Rows:
+            # A masked score is replaced, so only in V could a NaN get through.
+            old, scores = tile.cut(sums), part.masked_scores(allowed)
+            peak = jnp.maximum(old.peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - finite(peak))
-            fade = jnp.exp(state.peak - finite(peak))  # what the earlier tiles are worth now
-            output = fade[..., None] * state.output + part.weigh_values(weights)
-            return Rows(output, peak, fade * state.total + weights.sum(-1, keepdims=True))
+            fade = jnp.exp(old.peak - finite(peak))  # what the earlier tiles are worth now
+            output = fade[..., None] * old.output + part.zero_unread(allowed).weigh_values(weights)
+            new = Rows(output, peak, fade * old.total + weights.sum(-1, keepdims=True))
+            return jax.tree.map(tile.put, sums, new)
 
-        def visit_row(row: Index, results: list[Array]) -> list[Array]:
-            output, peak, total = self.zeros(loops.tiling.tile, arrays)
-            state = loops.over_keys(row, visit, Rows(output, peak - jnp.inf, total))
-            pairs = zip(results, normalize(state), strict=True)
-            return [loops.tiling.add(x, part, row) for x, part in pairs]
-
-        return loops.over_rows(visit_row, self.zeros(loops.tiling.grid, arrays))
+        output, peak, total = self.zeros(loops.grid, arrays)
+        return normalize(loops.over_tiles(visit, Rows(output, peak - jnp.inf, total)))
 
     def jvp(self, arrays: Arrays, tangents: dict[int, Array]) -> tuple[Arrays, Sequence[Any]]:
-        rows = Rows(*self(*arrays))
+        rows = checkpoint_name(Rows(*self(*arrays)), CHECKPOINT_NAME)
         sums = self.backend.sum_tangents(self.call(arrays), rows, tangents)
         output, total = row_tangents(rows, *sums)
         return rows, (output, Zero(jax.typeof(rows.peak).to_tangent_aval()), total)

@@ -67,7 +67,7 @@ class Opaque:
             return "the sequence is sharded"
         return self.takes.refusal(call) or self.limits(call, device)
 
-    def table(self, call: Call, device: Device) -> None:
+    def skipped(self, call: Call, device: Device) -> None:
         return None
 
     def backward(self, fields: Sequence[str], call: Call, device: Device) -> dict[str, str]:

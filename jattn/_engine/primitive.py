@@ -31,7 +31,7 @@ from jattn._engine.call import Call
 from jattn._engine.loops import Loops
 
 Arrays = Sequence[Array]
-Passes = Mapping[str | None, Callable[..., Arrays]]
+PlatformKernels = Mapping[str | None, Callable[..., Arrays]]
 """By platform, or None for any: a kernel's pass that computes the same as a sweep's loops.
 
 It takes the results' shapes, then the arrays."""
@@ -48,6 +48,14 @@ class Result(NamedTuple):
         sizes = (size if varies else 1 for size, varies in zip(grid, self.varies, strict=True))
         return (*sizes, *self.own_axes)
 
+    def shape_in(self, tile: Call, arrays: Arrays) -> Shape:
+        """Its part of one tile. Gathered keys differ wherever their lists do."""
+        grid = grid_shape(arrays, len(self.varies))
+        if tile.key_list is None or not self.varies[-1]:
+            return self.shape(grid)
+        pairs = zip(self.varies, tile.key_list.blocks.shape, strict=False)
+        return self._replace(varies=tuple(x or n > 1 for x, n in pairs)).shape(grid)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
@@ -56,7 +64,7 @@ class Sweep:
     call_tree: Any
     results: tuple[Result, ...]
     tile: Callable[[Call, str], Shape]  # for the loops, from a call and a platform
-    kernels: Passes = field(default_factory=dict, kw_only=True)
+    kernels: PlatformKernels = field(default_factory=dict, kw_only=True)
     no_fallback: str = field(default="", kw_only=True)  # if set, the error in place of the loops
 
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:

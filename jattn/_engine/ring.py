@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.checks import Shape
 from jattn._core.jax_internals import SymbolicZero
 from jattn._core.squeezed import Squeezed
 from jattn._core.varying import match_varying_axes
-from jattn._engine.call import Call, Output
+from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.online import Tiled
 from jattn._engine.rows import Rows, finish, merge, row_tangents
 from jattn.masks._kinds import Dense, depends_on_position, intersect
@@ -99,7 +100,8 @@ class Split:
             return lax.scan(add, empty, steps)[0]
 
         def rows_jvp(arrays: Sequence[Array], tangents: Sequence[Any]) -> tuple[Rows, Rows]:
-            result, inputs = rows(*arrays), [Squeezed(x) for x in arrays]
+            result = checkpoint_name(rows(*arrays), CHECKPOINT_NAME)
+            inputs = [Squeezed(x) for x in arrays]
             differentiated = {
                 i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)
             }

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jattn._core.grid import grid_shape, map_axes
+from jattn._core.grid import map_axes
 from jattn._core.squeezed import Squeezed
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
 from jattn._engine.loops import Loops
-from jattn._engine.primitive import Arrays, Passes, Result, Sweep
-from jattn._engine.tiling import Index
+from jattn._engine.primitive import Arrays, PlatformKernels, Result, Sweep
+from jattn._engine.tiling import Tile
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,17 +27,16 @@ class TileSum(Sweep):
 
     term: Callable[..., Arrays]
     # The kernels of the transpose with respect to the arrays at these positions.
-    transposed: tuple[tuple[int, ...], Passes] = ((), {})
+    transposed: tuple[tuple[int, ...], PlatformKernels] = ((), {})
 
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
-        tiling, others = loops.tiling, [Squeezed(x) for x in arrays[self.call_tree.num_leaves :]]
+        others = [Squeezed(x) for x in arrays[self.call_tree.num_leaves :]]
 
-        def visit(index: Index, part: Call, allowed: Array | None, sums: Arrays) -> Arrays:
-            terms = self.term(part, allowed, *tiling.cut(others, index))
-            return [tiling.add(x, term, index) for x, term in zip(sums, terms, strict=True)]
+        def visit(tile: Tile, part: Call, allowed: Array | None, sums: Arrays) -> Arrays:
+            terms = self.term(part, allowed, *tile.cut(others))
+            return [tile.add(x, term) for x, term in zip(sums, terms, strict=True)]
 
-        zeros: Arrays = self.zeros(tiling.grid, arrays)
-        return loops.over_rows(lambda row, sums: loops.over_keys(row, visit, sums), zeros)
+        return loops.over_tiles(visit, self.zeros(loops.grid, arrays))
 
     def batched(self) -> Self:
         return replace(super().batched(), term=map_axes(self.term, 1))
@@ -75,7 +74,7 @@ class TileSum(Sweep):
                     arrays.insert(position, value)
                 return list(self._term_at(call, allowed, arrays))
 
-            zeros = [jnp.zeros(each.shape(grid_shape(tiles, rank)), each.dtype) for each in results]
+            zeros = [jnp.zeros(each.shape_in(call, tiles), each.dtype) for each in results]
             transposed = jax.linear_transpose(of_linear, *match_varying_axes(zeros, tiles))
             return transposed(tiles[-cotangents:])
 

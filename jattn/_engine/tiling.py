@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._core.checks import Shape
-from jattn._core.squeezed import Squeezed
-from jattn.masks._kinds import Dense, Mask
+from jattn._core.squeezed import Squeezed, restore
+from jattn.masks._kinds import Dense, Mask, intersect
 
 Index = Sequence[Array]
-"""A tile's number along each axis of the grid. Without the last axis it names a row of tiles."""
+"""A tile's number along each axis of the grid."""
 
 
 @dataclass(frozen=True)
@@ -30,47 +30,79 @@ class Tiling:
 
     @property
     def counts(self) -> Shape:
-        return tuple(
-            math.ceil(size / step) for size, step in zip(self.grid, self.tile, strict=True)
-        )
-
-    def cut(self, arrays: Any, index: Index) -> Any:
-        def one(x: Array | Squeezed) -> Array:
-            x = x.restore() if isinstance(x, Squeezed) else x
-            starts, sizes = self._window(x, index)
-            return x if tuple(sizes) == x.shape else lax.dynamic_slice(x, starts, sizes)
-
-        return jax.tree.map(one, arrays)
-
-    def add(self, x: Array, part: Array, index: Index) -> Array:
-        starts, _ = self._window(x, index)
-        return lax.dynamic_update_slice(x, self.cut(x, index) + part.astype(x.dtype), starts)
+        return tuple(-(-size // step) for size, step in zip(self.grid, self.tile, strict=True))
 
     def ragged(self, axis: int) -> bool:
         return self.grid[axis] % self.tile[axis] != 0
 
-    def fresh(self, index: Index, axis: int) -> Mask | None:
-        """The queries or keys of this tile that the tile before it does not hold."""
-        if not self.ragged(axis):
-            return None
-        size, shape = self.tile[axis], [1] * len(self.grid)
-        shape[axis] = size
-        repeated = (index[len(self.grid) + axis] + 1) * size - self.grid[axis]
-        return Dense(jnp.arange(size, dtype=jnp.int32).reshape(shape) >= repeated)
 
-    def _window(self, x: Array, index: Index) -> tuple[list[Array], list[int]]:
+@dataclass(frozen=True)
+class Tile:
+    """One tile's part of any array on the grid: read it, add to it or replace it."""
+
+    tiling: Tiling
+    index: Index
+    slots: Array | None = None  # [..., 1, keys]: where its keys lie, if they are gathered
+
+    def cut(self, arrays: Any) -> Any:
+        def one(x: Array | Squeezed) -> Array:
+            x = restore(x)
+            if self._gathers(x):
+                return x.at[*self.rows(x), self.slots].get(mode="promise_in_bounds")
+            starts, sizes = self._window(x)
+            return x if tuple(sizes) == x.shape else lax.dynamic_slice(x, starts, sizes)
+
+        return jax.tree.map(one, arrays)
+
+    def add(self, x: Array, part: Array) -> Array:
+        if self._gathers(x):
+            return x.at[*self.rows(x), self.slots].add(part.astype(x.dtype))
+        return self.put(x, self.cut(x) + part.astype(x.dtype))
+
+    def put(self, x: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice(x, part, self._window(x)[0])
+
+    def along(self, axis: int) -> Array:
+        """The indices that it covers along one axis of the grid, shaped like the grid."""
+        grid, tile = self.tiling.grid, self.tiling.tile
+        shape = [tile[axis] if i == axis % len(grid) else 1 for i in range(len(grid))]
+        first = jnp.minimum(self.index[axis] * tile[axis], grid[axis] - tile[axis])
+        return first + lax.broadcasted_iota(jnp.int32, shape, axis % len(grid))
+
+    def rows(self, x: Array) -> list[Any]:
+        """Indices into all of x's axes before the keys', for a gather."""
+        return [self.along(i) if x.shape[i] > 1 else 0 for i in range(len(self.index) - 1)]
+
+    def look_up(self, table: Array, entries: Array) -> Array:
+        """Some entries of this tile's rows of a table, [..., 1, n], that does not vary by key."""
+        return table.at[*self.rows(table), 0, entries].get(mode="promise_in_bounds")
+
+    def is_moved_back(self) -> Array:
+        ragged = (axis for axis in (-2, -1) if self.tiling.ragged(axis))
+        last = [self.index[axis] == self.tiling.counts[axis] - 1 for axis in ragged]
+        return jnp.any(jnp.array(last, bool))
+
+    def fresh(self) -> Mask | None:
+        """The scores that no earlier tile holds."""
+        ragged, tile = (axis for axis in (-2, -1) if self.tiling.ragged(axis)), self.tiling.tile
+        return intersect(*(Dense(self.along(i) >= self.index[i] * tile[i]) for i in ragged))
+
+    def _gathers(self, x: Array) -> bool:
+        return self.slots is not None and x.shape[len(self.index) - 1] > 1
+
+    def _window(self, x: Array) -> tuple[list[Array], list[int]]:
         # A dynamic slice clamps its start, which is what moves the last tile back.
-        starts, sizes = [jnp.int32(0)] * x.ndim, list(x.shape)
-        for axis, number in enumerate(index):
-            if x.shape[axis] > self.tile[axis]:
-                starts[axis], sizes[axis] = number * self.tile[axis], self.tile[axis]
+        starts, sizes, tile = [jnp.int32(0)] * x.ndim, list(x.shape), self.tiling.tile
+        for axis, number in enumerate(self.index):
+            if x.shape[axis] > tile[axis]:
+                starts[axis], sizes[axis] = number * tile[axis], tile[axis]
         return starts, sizes
 
 
 def unravel(number: Array, counts: Shape) -> Index:
-    """The index of the tile, or of the row of tiles, with this number."""
-    index: list[Array] = []
-    for count in reversed(counts):
-        index.insert(0, jnp.int32(0) if count == 1 else lax.rem(number, jnp.int32(count)))
-        number = lax.div(number, jnp.int32(count))
-    return index
+    """The index of the tile with this number."""
+    strides = (math.prod(counts[axis + 1 :]) for axis in range(len(counts)))
+    return [
+        lax.rem(lax.div(number, jnp.int32(stride)), jnp.int32(count)) if count > 1 else jnp.int32(0)
+        for stride, count in zip(strides, counts, strict=True)
+    ]

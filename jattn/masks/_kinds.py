@@ -1,11 +1,11 @@
 """What each kind of mask does for a backend: evaluate a tile, or bound it without evaluating."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jattn._core.checks import INT32_MAX, Shape, as_array, check_boolean
 from jattn._core.grid import Grid, Positions, batch_axes
@@ -14,10 +14,16 @@ from jattn.masks._renumber import in_order_of_appearance
 
 UNBOUNDED = INT32_MAX
 
-Extremes = Callable[[Array], tuple[Array, Array]]
-"""Gives the smallest and largest value within each tile, of an array per query or per key."""
 Bounds = tuple[Array, Array]
-"""Per tile: is it surely full, and may it hold anything?"""
+"""For some tiles: is each surely full, and may it hold anything?"""
+
+
+class Comparison(NamedTuple):
+    """A mask as `first <= keys <= last`. The extremes of the three say which tiles it leaves."""
+
+    first: Array  # these two may vary by query
+    last: Array
+    keys: Array  # and this by key
 
 
 class Mask(struct.PyTreeNode):
@@ -30,8 +36,8 @@ class Mask(struct.PyTreeNode):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "allows" in vars(cls) and "bounds" not in vars(cls):  # its parent's would be wrong
-            cls.bounds, cls.is_bounded = Mask.bounds, Mask.is_bounded  # type: ignore[method-assign]
+        if "allows" in vars(cls) and "comparison" not in vars(cls):  # its parent's would be wrong
+            cls.comparison = Mask.comparison  # type: ignore[method-assign]
 
     def traced(self, batch: Shape) -> "Mask":
         """The same mask with each of the user's functions replaced by its trace."""
@@ -51,12 +57,13 @@ class Mask(struct.PyTreeNode):
     def allows(self, positions: Positions) -> Array:
         raise NotImplementedError
 
-    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
-        return jnp.zeros((1,) * positions.rank, bool), jnp.ones((1,) * positions.rank, bool)
+    def comparison(self, positions: Positions) -> Comparison | None:
+        """Without one, the mask is evaluated to find the empty tiles."""
+        return None
 
-    def is_bounded(self) -> bool:
-        """Do its bounds say anything? If not, tiles are evaluated to find the empty ones."""
-        return False
+    def bounds(self, of_part: Callable[["Mask"], Bounds]) -> Bounds:
+        """From those of its simple masks."""
+        return of_part(self)
 
     def nodes(self) -> Iterator["Mask"]:
         """This mask, and all that it is made of."""
@@ -106,11 +113,16 @@ class Dense(Mask):
     def allows(self, positions: Positions) -> Array:
         return self.array
 
-    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
-        return extremes(self.array) if self.is_bounded() else super().bounds(positions, extremes)
-
-    def is_bounded(self) -> bool:
-        return 1 in self.array.shape[-2:]
+    def comparison(self, positions: Positions) -> Comparison | None:
+        flags, one = self.array.astype(jnp.int32), jnp.ones((1,) * self.array.ndim, jnp.int32)
+        if self.array.shape[-1] == 1:
+            return Comparison(2 - flags, flags, one)
+        if self.array.shape[-2] > 1:
+            return None
+        # 0 before the first valid key, and 2 for later padding, so that the values mostly rise.
+        first = lax.argmax(flags, flags.ndim - 1, jnp.int32)[..., None]
+        later = lax.broadcasted_iota(jnp.int32, flags.shape, flags.ndim - 1) > first
+        return Comparison(one, one, jnp.where(later, 2 - flags, flags))
 
 
 class Padding(Dense):
@@ -133,14 +145,8 @@ class Interval(Mask):
         first, last = self.span(positions)
         return (positions.key >= first) & (positions.key <= last)
 
-    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
-        (first_min, first_max), (last_min, last_max) = map(extremes, self.span(positions))
-        k_min, k_max = extremes(positions.key)
-        full = (k_min >= first_max) & (k_max <= last_min)
-        return full, (k_max >= first_min) & (k_min <= last_max)
-
-    def is_bounded(self) -> bool:
-        return True
+    def comparison(self, positions: Positions) -> Comparison:
+        return Comparison(*self.span(positions), positions.key)
 
 
 class Lengths(Interval):
@@ -210,14 +216,9 @@ class Segments(Mask):
     def allows(self, positions: Positions) -> Array:
         return self.q_ids == self.k_ids
 
-    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
-        (q_min, q_max), (k_min, k_max) = map(
-            extremes, in_order_of_appearance(self.q_ids, self.k_ids)
-        )
-        return (q_min == k_max) & (q_max == k_min), (q_min <= k_max) & (q_max >= k_min)
-
-    def is_bounded(self) -> bool:
-        return True
+    def comparison(self, positions: Positions) -> Comparison:
+        q_ids, k_ids = in_order_of_appearance(self.q_ids, self.k_ids)
+        return Comparison(q_ids, q_ids, k_ids)
 
 
 class FromFn(Mask):
@@ -261,8 +262,8 @@ class Not(Mask):
     def allows(self, positions: Positions) -> Array:
         return ~self.mask.allows(positions)
 
-    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
-        full, needed = self.mask.bounds(positions, extremes)
+    def bounds(self, of_part: Callable[[Mask], Bounds]) -> Bounds:
+        full, needed = self.mask.bounds(of_part)
         return ~needed, ~full
 
     def nodes(self) -> Iterator[Mask]:
@@ -285,11 +286,8 @@ class _Pair(Mask):
     def allows(self, positions: Positions) -> Array:
         return self.join(self.first.allows(positions), self.second.allows(positions))
 
-    def bounds(self, positions: Positions, extremes: Extremes) -> Bounds:
-        first, second = (
-            self.first.bounds(positions, extremes),
-            self.second.bounds(positions, extremes),
-        )
+    def bounds(self, of_part: Callable[[Mask], Bounds]) -> Bounds:
+        first, second = self.first.bounds(of_part), self.second.bounds(of_part)
         return self.join(first[0], second[0]), self.join(first[1], second[1])
 
     def nodes(self) -> Iterator[Mask]:

@@ -21,12 +21,12 @@ class Selected(Mask):
     # On the grid: each query's row of `indices`, and each key's block.
     rows: Array | None = None
     blocks: Array | None = None
-    q_len: int = struct.field(pytree_node=False, default=0)  # of the whole call
+    sizes: tuple[int, int] = struct.field(pytree_node=False, default=(0, 0))  # q_len, k_len
 
     def on_grid(self, grid: Grid) -> Mask:
         *batch, heads, rows, n = self.indices.shape
         wanted = -(-grid.q_len // self.q_block)
-        if heads not in (1, grid.kv_heads, grid.heads) or rows != wanted:
+        if heads not in (1, grid.kv_heads // grid.copies, grid.heads) or rows != wanted:
             raise ValueError(
                 f"selected's indices have shape {self.indices.shape}. With {grid.q_len} queries "
                 f"and q_block={self.q_block} they need [..., heads, {wanted}, n], where heads is "
@@ -39,7 +39,7 @@ class Selected(Mask):
             indices=indices[..., None, None, :, :],
             rows=grid.per_query("rows", queries // self.q_block),
             blocks=grid.per_key("blocks", keys // self.k_block),
-            q_len=grid.q_len,
+            sizes=(grid.q_len, grid.k_len),
         )
 
     def of_rows(self, rows: Array) -> Array:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import jattn
 from jattn._dispatch.options import Options
-from jattn._engine.table import EMPTY, FULL, tile_table
+from jattn._engine.plan import EMPTY, FULL
+from jattn._engine.search import searched_plan
 from tests.support.problems import Problem
 
 sides = st.none() | st.integers(0, 9)
@@ -30,8 +31,15 @@ simple = (
     )
     | st.sampled_from(["traced_window", "chunked"])
 )
+selections = st.tuples(
+    st.just("selected"),
+    st.sampled_from([1, 3, 64]),
+    st.sampled_from([1, 5, 64]),
+    st.sampled_from([3, 1, 0, 20]),
+    st.sampled_from(["head", "kv_head", "all"]),
+)
 expressions = st.recursive(
-    simple | st.just("from_fn"),
+    simple | st.just("from_fn") | selections,
     lambda inner: st.tuples(st.just("~"), inner) | st.tuples(st.sampled_from("&|"), inner, inner),
     max_leaves=4,
 )
@@ -100,7 +108,8 @@ def test_tile_bounds_never_contradict_the_dense_mask(expression, q_offset, seed)
     dense = np.broadcast_to(problem.allowed, problem.shape)
     evaluated = np.broadcast_to(call.mask.allows(call.positions), call.shape)
     np.testing.assert_array_equal(evaluated[:, :, 0], dense)
-    table = jax.jit(tile_table, static_argnums=1)(call, (1, 1, 1, 2, 3))
+    blocks = np.arange(6, dtype="i4")[None, None, None, None]
+    table = jax.jit(lambda call: searched_plan(call, (1, 1, 1, 2, 3)).cover_of(blocks))(call)
     table = np.broadcast_to(table, (2, 3, 1, 4, 6))
     for example, head, row in np.ndindex(2, 2, 4):
         full, needed = table[example, head, 0, row] == FULL, table[example, head, 0, row] != EMPTY

@@ -112,6 +112,13 @@ class Problem:
                 return masks.window(None, None) & array, array
             case "from_fn":
                 return masks.from_fn(stripes, counts + 2), stripes(self.head, query, key, n + 2)
+            case ("selected", q_block, k_block, n, by):
+                heads = {"head": self.heads, "kv_head": self.kv_heads, "all": 1}[by]
+                rows, blocks = -(-self.q_len // q_block), -(-self.k_len // k_block)
+                indices = rng.integers(-1, blocks, (self.batch, heads, rows, n))
+                dense = (indices[..., None] == key // k_block).any(-2).repeat(q_block, -2)
+                dense = dense[:, :, : self.q_len].repeat(self.heads // heads, 1)
+                return masks.selected(indices, q_block=q_block, k_block=k_block), dense
             case ("~", inner):
                 mask, dense = self.build(inner)
                 return ~mask, np.logical_not(dense)

@@ -45,15 +45,18 @@ def backward(
 
     if wanted.q:
         dq = spec("dq", "q", (*outer, group, q_len, k_len), fills=(0, jnp.nan), backwards=True)
-        table, maybe_nan_keys = plan.table("dq", call, dq.blocks), plan.not_finite(call, call.k)
-        (result,), _ = launch(dq, Given(queries, keys, inputs, table, maybe_nan_keys), interpret)
+        listed, maybe_nan_keys = (
+            plan.streamed_blocks("dq", call, dq.blocks),
+            plan.not_finite(call, call.k),
+        )
+        (result,), _ = launch(dq, Given(queries, keys, inputs, listed, maybe_nan_keys), interpret)
         found["q"] = result[0, ..., None, :]
 
     for of in plan.together([name for name in "kv" if getattr(wanted, name)], call):
         dkv = spec("dkv", of, (*outer, 1, k_len, q_len), fills=(0, 0), repeats=group)
-        table = plan.table("dkv", call, dkv.blocks).mT
+        listed = plan.streamed_blocks("dkv", call, dkv.blocks)
         empty = (total == 0).mT if "allowed" in formula.results else None
-        given = Given(keys, queries, [x.mT for x in inputs], table, empty)
+        given = Given(keys, queries, [x.mT for x in inputs], listed, empty)
         for name, result in zip(of, launch(dkv, given, interpret).sums, strict=True):
             found[name] = result[0, ..., None, :, :]
     return call.replace(**found)

@@ -47,7 +47,7 @@ def forward(interpret: bool, call: Call) -> Rows:
     )
     keys = [call.k[..., 0, :, :], call.v[..., 0, :, :]]
     maybe_nan_keys = plan.unread_keys(call) if name == "decode" else plan.not_finite(call, call.v)
-    given = Given([q], keys, inputs, plan.table(name, call, blocks), maybe_nan_keys)
+    given = Given([q], keys, inputs, plan.streamed_blocks(name, call, blocks), maybe_nan_keys)
     (output,), (peak, total) = launch(spec, given, interpret)
     output, peak, total = _merge(output, peak, total)
     shape = (*call.shape[:-1], 1)

@@ -9,8 +9,7 @@ from jattn._backends.mosaic.blocks import WIDEST_SUMS, Blocks, choose, padded_wi
 from jattn._backends.mosaic.formula import Formula
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
-from jattn._engine.table import tile_table
-from jattn.masks._kinds import Window
+from jattn._engine.search import BlockList, key_blocks, query_blocks
 
 FEW_QUERIES = 32
 MANY_OPERATIONS = 32  # on each score; dropout alone takes about 20
@@ -30,7 +29,7 @@ def blocks(name: str, call: Call, formula: Formula) -> Blocks:
 
 
 def tile(name: str, call: Call, blocks: Blocks) -> Shape:
-    """The part of the grid that one entry of the table stands for."""
+    """The part of the grid that one entry of the plan stands for."""
     *outer, group, q_len, _ = call.shape
     inner = {
         "decode": (group, q_len, blocks.step),
@@ -39,8 +38,10 @@ def tile(name: str, call: Call, blocks: Blocks) -> Shape:
     return (*[1] * len(outer), *inner)
 
 
-def table(name: str, call: Call, blocks: Blocks) -> Array:
-    return tile_table(call, tile(name, call, blocks), platform="cuda")
+def streamed_blocks(name: str, call: Call, blocks: Blocks) -> BlockList:
+    """For each block that a kernel holds, those that it streams."""
+    find = query_blocks if name == "dkv" else key_blocks
+    return find(call, tile(name, call, blocks), "cuda")
 
 
 def together(names: Sequence[str], call: Call) -> list[Sequence[str]]:
@@ -61,7 +62,6 @@ def unread_keys(call: Call) -> Array | None:
 
 def not_finite(call: Call, x: Array) -> Array | None:
     """The keys that hold NaN or infinity in x, unless all keys are known to be read."""
-    mask, (q_len, k_len) = call.readable(), call.shape[-2:]
-    if mask is None or (isinstance(mask, Window) and call.aligned and q_len >= k_len):
-        return None  # a window holds the query's own position
+    if call.readable() is None or call.all_read:
+        return None
     return ~jnp.isfinite(x).all(-1)

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jattn._backends.mosaic.blocks import Blocks
 from jattn._backends.mosaic.layout import Flat, matrix, pad_to, per_score, round_up
 from jattn._backends.mosaic.program import Program
 from jattn._core.checks import Shape
-from jattn._engine.table import PARTIAL, visiting_order
+from jattn._engine.plan import EMPTY, FULL, PARTIAL
+from jattn._engine.search import BlockList
 
 Arrays = Sequence[Array]
 
@@ -72,7 +73,7 @@ class Given(NamedTuple):
     held: Arrays  # [rows, width]
     streamed: Arrays  # [columns, width]
     inputs: Arrays  # the program's: [rows or 1, columns or 1]
-    table: Array
+    streamed_blocks: BlockList
     maybe_nan_keys: Array | None  # [1, columns]: which may hold NaN without being read
 
 
@@ -88,12 +89,12 @@ class Operands(NamedTuple):
 
 
 def arrange(spec: KernelSpec, given: Given) -> Operands:
-    blocks, rank, table = spec.blocks, len(spec.shape) - 2, given.table
+    blocks, rank, (listed, cover) = spec.blocks, len(spec.shape) - 2, given.streamed_blocks
     rows, columns = spec.grid[-1] * blocks.held, round_up(spec.columns, blocks.step)
     if columns > spec.columns:  # the last tile's spare columns must be masked
-        last = jnp.minimum(table[..., -1:], PARTIAL)
-        table = jnp.concatenate([table[..., :-1], last], -1)
-    order, *counts = visiting_order(table)
+        cover = jnp.where(listed == columns // blocks.step - 1, jnp.minimum(cover, PARTIAL), cover)
+    _, order = lax.sort((FULL - cover, listed))  # the full ones first, and the empty ones last
+    counts = [x.sum(-1, dtype=jnp.int32) for x in (cover == FULL, cover != EMPTY)]
     maybe_nan_keys = None
     if given.maybe_nan_keys is not None:
         flags = jnp.broadcast_to(

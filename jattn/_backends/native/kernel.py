@@ -1,6 +1,7 @@
 """Calls the C++ kernel on arrays that lie on the grid."""
 
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jattn._backends.native.program import Program
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
 from jattn._engine.call import Call
+from jattn._engine.tiling import Tiling
 
 _SIDE = 64  # of a tile, as in src/plan.h
 
@@ -20,9 +22,13 @@ _FLOATS = ("float32", "bfloat16", "float16")
 # In the order of `Name` in src/call.h: the axes after [*batch, kv_heads], and the types.
 _OPERANDS = {
     "q": ("group? T 1 d", _FLOATS),
-    "k": ("1 1 S d", (*_FLOATS, "int8")),
-    "v": ("1 1 S dv", (*_FLOATS, "int8")),
-    "table": ("across? down along", ("int8",)),
+    "k": ("1 1 stored d", (*_FLOATS, "int8")),
+    "v": ("1 1 stored dv", (*_FLOATS, "int8")),
+    "k_scale": ("1 1 stored", ("float32",)),
+    "v_scale": ("1 1 stored", ("float32",)),
+    "runs": ("across? down runs", ("int32",)),
+    "pages": ("1 1 1 pages", ("int32",)),
+    "list": ("1 1 1 listed", ("int32",)),
     "peak": ("group? T 1", ("float32",)),
     "total": ("group? T 1", ("float32",)),
     "out": ("group? T 1 dv", _FLOATS),
@@ -32,6 +38,7 @@ _OPERANDS = {
     "dv": ("1 1 S dv", ("float32",)),
     "visits": ("1 1 1 2", ("int32",)),
 }
+_SEQ_MAJOR = ("q", "k", "v", "peak", "total", "out", "d_total", "dq", "dk", "dv")
 
 
 def tile(call: Call) -> Shape:
@@ -52,9 +59,10 @@ def launch(
         raise RuntimeError(reason)
     rank = call.positions.rank
     grid = grid_shape([call, results.get("dq")], rank)  # under `vmap`, a cotangent may have more
-    _check(call, grid, program, given | results)
+    runs = given["runs"].shape[-1] if "runs" in given else 1
+    _check(call, grid, program, given | results, runs)
     layouts = {
-        name: Layout(x.shape, rank, call.seq_major and isinstance(name, str) and name != "table")
+        name: Layout(x.shape, rank, call.seq_major and name in _SEQ_MAJOR)
         for name, x in (given | results).items()
     }
     places = [
@@ -65,6 +73,7 @@ def launch(
     code = [(operations.index(name), *rest) for name, *rest in program.code]
     widths = call.k.shape[-1], call.v.shape[-1]
     sizes = (*grid, *widths, tile(call)[-3], len(program.arrays), program.registers)
+    sizes += runs, _page_size(call), *_list_sizes(call)
     types = [jax.ShapeDtypeStruct(layouts[name].squeezed, x.dtype) for name, x in results.items()]
     found = jax.ffi.ffi_call("jattn_attend", types)(
         *(layouts[name].store(x) for name, x in given.items()),
@@ -77,18 +86,30 @@ def launch(
     return {name: layouts[name].restore(x) for name, x in zip(results, found, strict=True)}
 
 
+def _page_size(call: Call) -> int:
+    return 1 if call.page_table is None else call.k.shape[-2]
+
+
+def _list_sizes(call: Call) -> tuple[int, int]:
+    return (0, 1) if call.key_list is None else (call.key_list.blocks.shape[-1], call.key_list.size)
+
+
 def _number(name: str | int) -> int:
     return list(_OPERANDS).index(name) if isinstance(name, str) else len(_OPERANDS) + name
 
 
-def _check(call: Call, grid: Shape, program: Program, arrays: dict[str | int, Any]) -> None:
+def _check(
+    call: Call, grid: Shape, program: Program, arrays: dict[str | int, Any], runs: int
+) -> None:
     """The kernel trusts shapes and types, so a mistake here would read stray memory."""
     *outer, group, q_len, k_len = grid
     sizes = {"group": group, "T": q_len, "S": k_len, "d": call.q.shape[-1], "dv": call.v.shape[-1]}
     if 0 in sizes.values():
         raise ValueError(f"expected sizes of 1 or more, got {sizes}")
-    tiles = (-(-size // side) for size, side in zip(grid[-3:], tile(call)[-3:], strict=True))
-    sizes |= dict(zip(("across", "down", "along"), tiles, strict=True)) | {"1": 1, "2": 2}
+    across, down, _ = Tiling(grid[-3:], tile(call)[-3:]).counts
+    sizes |= {"across": across, "down": down, "runs": runs, "1": 1, "2": 2}
+    sizes |= {"pages": k_len // _page_size(call), "listed": _list_sizes(call)[0]}
+    sizes["stored"] = math.prod(call.k.shape[len(grid) - 1 : -1])
     for name, x in arrays.items():
         if isinstance(name, str):
             axes, dtypes = _OPERANDS[name]

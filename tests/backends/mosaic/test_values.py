@@ -9,7 +9,8 @@ import jattn
 from jattn import masks, scores
 from jattn._backends.mosaic import blocks, plan
 from jattn._dispatch import choice
-from jattn._engine.table import EMPTY, FULL, PARTIAL
+from jattn._engine.plan import EMPTY, FULL, PARTIAL
+from jattn._engine.search import BlockList
 from tests.backends import test_conformance as conformance
 from tests.backends import test_edge_cases as edge_cases
 from tests.support import functions, oracle
@@ -164,7 +165,12 @@ def test_a_nan_that_is_read_in_a_partial_tile_shows_only_there():
 def test_it_skips_empty_tiles_and_masks_only_partial_ones(monkeypatch):
     """A table that contradicts the mask shows which of the two each tile goes by."""
     table = np.array([[FULL, EMPTY], [PARTIAL, FULL]], np.int8)
-    monkeypatch.setattr(plan, "table", lambda *_: jnp.asarray(table[None, None, None]))
+
+    def listed(name, *_):
+        arrays = np.int32([[0, 1], [0, 1]]), table.T if name == "dkv" else table
+        return BlockList(*(jnp.asarray(x[None, None, None]) for x in arrays))
+
+    monkeypatch.setattr(plan, "streamed_blocks", listed)
     monkeypatch.setenv(blocks.VARIABLE, "forward=64x64x2,dq=64x64x2,dkv=64x64x2")
     problem = Problem("matrix", q_len=128, k_len=128, dtype=jnp.bfloat16, **ONE_GROUP)
     cells = table.repeat(64, 0).repeat(64, 1)

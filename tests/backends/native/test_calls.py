@@ -7,7 +7,7 @@ import pytest
 
 import jattn
 from jattn import masks, scores
-from jattn._backends import native
+from jattn._backends.native import backend as native
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
 from tests.support import oracle

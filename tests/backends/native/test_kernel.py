@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jattn._backends import native
+from jattn._backends.native import backend as native
 from jattn._backends.native import kernel, library
 from jattn._backends.native.program import translate
 from jattn._core.grid import Positions

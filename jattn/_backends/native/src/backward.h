@@ -3,7 +3,8 @@
 // A task takes a run of "owners": heads of dk and dv, each with all the heads that share it. With
 // too few of those, an owner's queries and keys are each dealt into `parts` shares, and round r
 // pairs query share p with key share p + r. No two tasks of a round add to the same part of dq, dk
-// or dv, so the sums need no copies and always run in the same order.
+// or dv, so the sums need no copies and always run in the same order. Keys on a list may lie
+// anywhere, so there each part takes all keys, in one round, and adds to its own copy of dk and dv.
 
 class Backward : Worker {
  public:
@@ -22,11 +23,11 @@ class Backward : Worker {
   void run(const Call& arrays, Index owner, Index next_owner, Index sharers, Index part,
            Index round) {
     const Index size = block_.size(), blocks = ceil_div(plan_.query_tiles, size);
-    key_tiles_.clear();
-    for (Index j = (part + round) % parts_ * size; j < plan_.key_tiles; j += parts_ * size) {
-      for (Index n = j; n < std::min(j + size, plan_.key_tiles); ++n) key_tiles_.push_back(n);
-    }
-    written_.assign(plan_.key_tiles, round > 0);
+    const bool listed = call_.has(List);
+    const auto mine = [&](Index j) {
+      return listed || parts_ == 1 || j / size % parts_ == (part + round) % parts_;
+    };
+    written_.assign(plan_.key_tiles, listed || round > 0);
 
     head_.seek(arrays, 0, owner);
     for (Index block = part; block < sharers * blocks; block += parts_) {
@@ -40,11 +41,12 @@ class Backward : Worker {
         want_block(0, next_owner, 0);
       }
       for (Index i = 0; i < count; ++i) start(block_[i], begin + i);
-      sweep(count);
+      over_key_tiles(block_.data(), count, mine, [&] { visit_keys(count); });
       for (Index i = 0; i < count; ++i) finish(block_[i], round > 0);
     }
-    for (Index j : key_tiles_) {
-      if (!written_[j]) write_keys(j, 0);
+    key_tiles_.seek(head_);
+    for (Index j = 0; j < plan_.key_tiles; ++j) {
+      if (!written_[j] && mine(j)) key_tiles_.describe(keys_, j), write_keys(0);
     }
     report_visits();
   }
@@ -64,7 +66,7 @@ class Backward : Worker {
     if (plan_.in_cache) return;
     next_head_.seek(call_, sharer, owner);
     for (Name name : {Q, Out}) want_queries(next_head_, name, begin, begin + block_.size());
-    for (Name name : {K, V, DK, DV}) ahead_.want_later(keys(next_head_, name, 0));
+    for (Name name : {K, V, DK, DV}) want_next_keys(name, 0);
   }
 
   // Dividing d_out and d_total by the total here spares dividing every weight.
@@ -85,21 +87,16 @@ class Backward : Worker {
     clear(tile.dq, whole_vectors(call_.d));
   }
 
-  void sweep(Index count) {
-    for (Index j : key_tiles_) {
-      uint64_t read = 0;
-      for (Index i = 0; i < count; ++i) {
-        if (!enter(block_[i], j)) continue;
-        if (!read) {
-          read_keys(j, j + 1);
-          clear(dk_, plan_.keys_in(j)), clear(dv_, plan_.keys_in(j));
-        }
-        read |= pieces_.read;
-        const Stored k = k_.without_unread(pieces_);
-        for (const Piece& piece : pieces_) differentiate(block_[i], piece, k.from(piece.key));
-      }
-      if (read) write_keys(j, read);
+  void visit_keys(Index count) {
+    uint64_t read = 0;
+    for (Index i = 0; i < count; ++i) {
+      if (!enter(block_[i])) continue;
+      if (!read) read_keys(1), clear(dk_, keys_.count), clear(dv_, keys_.count);
+      read |= pieces_.read;
+      const Stored k = k_.zero_unread(pieces_);
+      for (const Piece& piece : pieces_) differentiate(block_[i], piece, k.from(piece.key));
     }
+    if (read) write_keys(read);
   }
 
   __attribute__((noinline)) void differentiate(Tile& tile, const Piece& piece, Stored k) {
@@ -152,18 +149,17 @@ class Backward : Worker {
     for (int j = 0; j < place.keys; ++j) store(to[j], d_products.at(j));
   }
 
-  __attribute__((noinline)) void write_keys(Index j, uint64_t read) {
+  __attribute__((noinline)) void write_keys(uint64_t read) {
     const Index d = call_.d, dv = call_.dv, k_step = call_[DK].key / 4, v_step = call_[DV].key / 4;
-    const bool add = written_[j];
-    float* to_k = head_.get<float>(DK) + j * kTileKeys * k_step;
-    float* to_v = head_.get<float>(DV) + j * kTileKeys * v_step;
-    for (Index n = 0, count = plan_.keys_in(j); n < count; ++n) {
+    const bool add = written_[keys_.number];
+    float *to_k = head_.get<float>(DK), *to_v = head_.get<float>(DV);
+    for (Index n = 0, count = keys_.count; n < count; ++n) {
       // Its weights of 0 may have met a NaN from elsewhere.
       if (!(read >> n & 1)) clear(dk_.from(n), 1), clear(dv_.from(n), 1);
-      write_row(to_k + n * k_step, dk_[n], d, 1, add);
-      write_row(to_v + n * v_step, dv_[n], dv, 1, add);
+      write_row(to_k + keys_.slots[n] * k_step, dk_[n], d, 1, add);
+      write_row(to_v + keys_.slots[n] * v_step, dv_[n], dv, 1, add);
     }
-    written_[j] = true;
+    written_[keys_.number] = true;
   }
 
   __attribute__((noinline)) void finish(Tile& tile, bool add) {
@@ -181,8 +177,7 @@ class Backward : Worker {
   const Matrix weights_;
   Scratch d_scores_, dk_, dv_;
   std::vector<Tile> block_;
-  std::vector<Index> key_tiles_;  // this task's share
-  std::vector<bool> written_;     // whether a key tile's dk and dv hold anything yet
+  std::vector<bool> written_;  // whether a key tile's dk and dv hold anything yet
 };
 
 inline void backward(const Call& call) {
@@ -194,12 +189,13 @@ inline void backward(const Call& call) {
   }
   const Index sharers = call.kv_heads / owners;
   const Index runs = SharedGradients::runs(plan, owners);
-  const Index parts = plan.parts(runs, std::min({sharers * plan.query_tiles, plan.key_tiles,
+  const Index key_shares = call.has(List) ? SharedGradients::kMostKeyCopies : plan.key_tiles;
+  const Index parts = plan.parts(runs, std::min({sharers * plan.query_tiles, key_shares,
                                                  SharedGradients::most_parts(call)}));
   const Index block_tiles = plan.block_tiles(2 * (call.d + call.dv));
   const auto first_owner = [&](Index run) { return run * owners / runs; };
   SharedGradients shared(call, runs, parts);
-  for (Index round = 0; round < parts; ++round) {
+  for (Index round = 0; round < (call.has(List) ? 1 : parts); ++round) {
     Tasks::run(call.pool, plan.threads, runs * parts, [&](Tasks& tasks) {
       Backward worker(plan, block_tiles, parts);
       Call arrays = call;

@@ -16,7 +16,11 @@ enum class Type { Float32, BFloat16, Float16, Int8, Bool };
 
 // In the order of kernel.py's _OPERANDS. The backward pass finds out's gradient under Out. From
 // kNames on come the arrays that the program reads, and then those that it adds gradients to.
-enum Name { Q, K, V, Table, Peak, Total, Out, DTotal, DQ, DK, DV, Visits, kNames };
+// clang-format off
+enum Name {
+  Q, K, V, KScale, VScale, Runs, Pages, List, Peak, Total, Out, DTotal, DQ, DK, DV, Visits, kNames
+};
+// clang-format on
 
 // An array on the grid [*batch, kv_heads, group, q_len, k_len], with any features after that.
 // Strides are in bytes, and 0 along an axis that is broadcast.
@@ -66,6 +70,8 @@ struct Call {
   Index kv_heads = 1;        // their product
   Index group = 1, q_len = 0, k_len = 0, d = 0, dv = 0;
   Index members = 1;  // how many heads of a group share a tile
+  Index runs = 1;     // in a row of the plan
+  Index page_size = 1, list_length = 0, list_block = 1;
   float scale = 1;
   Program program;
   Pool pool;

@@ -63,19 +63,22 @@ void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
 }
 
 // kernel.py has checked the shapes and types, and describes them in two lists of numbers:
-//   sizes:  the grid, then d, dv, members, the program's arrays, and its registers
+//   sizes:  the grid, then d, dv, members, the program's arrays, its registers, the runs in a row
+//           of the plan, the size of a page, and the length and block size of a list of keys
 //   places: for each argument and result, its name and its strides along the grid
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> places,
                   ffi::Span<const int32_t> program, float scale,
                   std::string_view instruction_set) try {
   Call call;
-  const size_t rank = sizes.size() - 5;
+  const size_t rank = sizes.size() - 9;
   const int64_t *grid = sizes.begin() + rank - 3, *place = places.begin();
   call.outer.assign(sizes.begin(), grid);
   for (Index size : call.outer) call.kv_heads *= size;
   call.group = grid[0], call.q_len = grid[1], call.k_len = grid[2];
   call.d = grid[3], call.dv = grid[4], call.members = grid[5];
+  call.runs = grid[8], call.page_size = grid[9];
+  call.list_length = grid[10], call.list_block = grid[11];
   call.first_gradient = kNames + grid[6];
 
   call.operands.resize(call.first_gradient);

@@ -18,19 +18,20 @@ class Forward : Worker {
       want_queries(head_, Out, begin, begin + size);
       const Index next = seek(next_head_, turn.next);
       want_queries(next_head_, Q, next, next + size);
-      for (Name name : {K, V}) ahead_.want_later(keys(next_head_, name, turn.next % parts_));
+      for (Name name : {K, V}) want_next_keys(name, turn.next % parts_);
     }
 
     for (Index i = 0; i < count; ++i) start(block_[i], begin + i);
-    for (Index j = part; j < plan_.key_tiles; j += parts_) {
+    const auto mine = [&](Index j) { return parts_ == 1 || j % parts_ == part; };
+    over_key_tiles(block_.data(), count, mine, [&] {
       bool read = false;
       for (Index i = 0; i < count; ++i) {
-        if (!enter(block_[i], j)) continue;
-        if (!std::exchange(read, true)) read_keys(j, j + parts_);
-        const Stored v = v_.without_unread(pieces_);
+        if (!enter(block_[i])) continue;
+        if (!std::exchange(read, true)) read_keys(parts_);
+        const Stored v = v_.zero_unread(pieces_);
         for (const Piece& piece : pieces_) attend(block_[i], piece, v.from(piece.key));
       }
-    }
+    });
     for (Index i = 0; i < count; ++i) finish(block_[i], part);
     report_visits();
   }
@@ -72,6 +73,12 @@ class Forward : Worker {
 
     const Matrix weights = piece.of(scores_);
     if (plan_.narrow) {
+      if (const float* scales = v_.unapplied_scales) {  // that of a key that is not read may be NaN
+        for (int j = 0; j < piece.keys; ++j) {
+          const Vec weight = load(weights[j]);
+          store(weights[j], weight == 0 ? Vec{} : weight * scales[piece.key + j]);
+        }
+      }
       for (int i = 0; i < tile.rows; ++i) {
         if (keep[i] != 1) write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
       }

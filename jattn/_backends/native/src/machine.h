@@ -32,8 +32,8 @@ class Machine {
     }
   }
 
-  void enter(const QueryTile& tile, Index key_tile) {
-    tile_ = &tile, key_tile_ = key_tile;
+  void enter(const QueryTile& tile, const KeyTile& keys) {
+    tile_ = &tile, keys_ = &keys;
     for (Loaded& each : arrays_) each.fresh = false;
     indices_.fresh = false;
   }
@@ -89,8 +89,7 @@ class Machine {
     auto& [entries, fresh] = indices_;
     if (!entries) entries.emplace(kTileKeys, kLanes);
     if (!std::exchange(fresh, true)) {
-      const uint32_t first = key_tile_ * kTileKeys;
-      for (uint32_t j = 0; j < kTileKeys; ++j) store((*entries)[j], splat_bits(first + j));
+      for (int j = 0; j < keys_->count; ++j) store((*entries)[j], splat_bits(keys_->slots[j]));
     }
     return {(*entries)[place.key], entries->pitch};
   }
@@ -108,10 +107,20 @@ class Machine {
   __attribute__((noinline)) void read(Matrix to, Index name) {
     const Operand& x = call_[name];
     const auto rows = plan_.rows_of(head_, name, *tile_);
-    const Index start = key_tile_ * kTileKeys * x.key, keys = x.key ? plan_.keys_in(key_tile_) : 1;
+    const Index start = keys_->slots.first * x.key, keys = x.key ? keys_->count : 1;
     const bool boolean = x.type == Type::Bool;
     const auto entry = [=](const char* at) { return boolean ? -(*at != 0) : load<int32_t>(at); };
-    if (!plan_.varies_by_lane(x)) {
+    if (x.key && !keys_->slots.consecutive) {
+      const bool by_lane = plan_.varies_by_lane(x);
+      for (Index j = 0; j < keys; ++j) {
+        const Index at = keys_->slots.each[j] * x.key;
+        store(to[j], splat_bits(entry(rows[0] + at)));
+        for (int i = 1; by_lane && i < tile_->lanes; ++i) {
+          const int32_t bits = entry(rows[i] + at);
+          std::memcpy(to[j] + i, &bits, sizeof bits);
+        }
+      }
+    } else if (!plan_.varies_by_lane(x)) {
       const char* row = rows[0] + start;
       const Index step = x.key;
       for (Index at = 0; at < keys * step; at += 64) prefetch(row, keys * step + at);
@@ -206,19 +215,20 @@ class Machine {
       return;
     }
     float* to[kLanes];  // a spare lane adds 0 to the last query's row
-    for (int n = 0; n < kLanes; ++n)
-      to[n] = rows[place.lane + n] + key_tile_ * kTileKeys + place.key;
+    for (int n = 0; n < kLanes; ++n) to[n] = rows[place.lane + n];
     int j = 0;
-    for (; j + kLanes <= place.keys; j += kLanes) {
+    for (; keys_->slots.consecutive && j + kLanes <= place.keys; j += kLanes) {
+      const Index at = keys_->slots.first + place.key + j;
       Vec x[kLanes];
       JATTN_UNROLL
       for (int n = 0; n < kLanes; ++n) x[n] = value.at(j + n);
       transpose(x);
       JATTN_UNROLL
-      for (int n = 0; n < kLanes; ++n) store(to[n] + j, load(to[n] + j) + x[n]);
+      for (int n = 0; n < kLanes; ++n) store(to[n] + at, load(to[n] + at) + x[n]);
     }
     for (; j < place.keys; ++j) {
-      for (int n = 0; n < lanes; ++n) to[n][j] += value.data[j * value.step + n];
+      const Index at = keys_->slots[place.key + j];
+      for (int n = 0; n < lanes; ++n) to[n][at] += value.data[j * value.step + n];
     }
   }
 
@@ -226,7 +236,7 @@ class Machine {
   const Call& call_;
   const Head& head_;
   const QueryTile* tile_ = nullptr;
-  Index key_tile_ = 0;
+  const KeyTile* keys_ = nullptr;
   Scratch registers_, constants_;
   std::vector<Strip> values_;  // each instruction's result
   std::vector<Loaded> arrays_;

@@ -13,16 +13,16 @@ class Pieces {
       : plan_(plan), allowed_(plan.call.program.has(Mask) ? kTileKeys : 0, plan.lanes) {}
 
   // False if the tile turns out to be empty.
-  bool cut(Machine& machine, const QueryTile& tile, Index key_tile, Cover cover) {
+  bool cut(Machine& machine, const QueryTile& tile, const KeyTile& key_tile, Cover cover) {
     // Short heads are one tile each, and mostly share their mask with the head before.
-    const std::pair<Index, int> which{tile.table_row + key_tile, tile.rows};
-    if (std::exchange(last_, which) == which && partial) return true;
-    const int keys = plan_.keys_in(key_tile);
+    const std::pair<Index, int> which{tile.plan_row * plan_.key_tiles + key_tile.number, tile.rows};
+    if (std::exchange(last_, which) == which && partial && plan_.call.has(Runs)) return true;
+    const int keys = key_tile.count;
     pieces_[0] = {0, tile.lanes, 0, keys}, count_ = 1;
     read = ~uint64_t{0} >> (kTileKeys - keys);
     if (cover == Partial) {
       cover = evaluate(machine, tile.lanes, keys);
-      if (cover != Partial) plan_.note(tile, key_tile, cover);
+      if (cover != Partial) plan_.note(tile, key_tile.number, cover);
     }
     partial = cover == Partial;
     return cover != Empty;
@@ -87,5 +87,5 @@ class Pieces {
   Scratch allowed_;
   Piece pieces_[kTileRows / kWidth];
   int count_ = 0;
-  std::pair<Index, int> last_;  // the last tile's entry in the table, and its rows
+  std::pair<Index, int> last_;  // the last tile's place in the plan, and its rows
 };

@@ -1,13 +1,23 @@
-// How a call is cut into tiles and shared between threads, and what the tile table says of each.
+// How a call is cut into tiles and shared between threads, and which tiles it skips.
 
 constexpr int kTileRows = 64, kTileKeys = 64;  // as in kernel.py's tile
 
-enum Cover : int8_t { Empty, Partial, Full };  // as in the engine's table.py
+enum Cover : int8_t { Empty, Partial, Full };  // as in the engine's plan.py
+
+// A run of key tiles with the same cover. It begins where the one before it ends.
+struct Run {
+  uint32_t bits;
+  Index end() const { return bits >> 2; }
+  Cover cover() const { return Cover(bits & 3); }
+};
 
 // Up to kTileRows queries of one key/value head, one a lane. Spare lanes repeat the last query,
 // so they read no key that it does not.
 struct QueryTile {
-  Index table_row;  // the offset of its row of the tile table
+  Index plan_row;
+  // How far it has come along that row: its run, where that begins, and its first note.
+  const Run* run;
+  Index run_start, note;
   int rows, lanes;
   int32_t position[kTileRows], member[kTileRows];
 };
@@ -34,16 +44,20 @@ class Plan {
       : call(call),
         member_tiles(ceil_div(call.group, call.members)),
         query_tiles(member_tiles * ceil_div(call.q_len, kTileRows)),
-        key_tiles(ceil_div(call.k_len, kTileKeys)),
+        keys(call.has(List) ? std::min(call.k_len, call.list_length * call.list_block) : call.k_len),
+        key_tiles(ceil_div(keys, kTileKeys)),
         rows(call.members * std::min<Index>(call.q_len, kTileRows)),
         lanes(whole_vectors(rows)),
         narrow(rows <= kNarrow),
         in_cache(call[Q].bytes + call[K].bytes + call[V].bytes < 2 << 20),
         threads(useful_threads()),
-        table_(call[Table].data, call[Table].data + call[Table].bytes) {}
+        only_run_{uint32_t(key_tiles << 2 | (call.program.has(Mask) ? Partial : Full))} {
+    if (call.has(Runs)) make_room_for_notes();
+  }
 
   const Call& call;
-  const Index member_tiles, query_tiles, key_tiles;
+  const Index member_tiles, query_tiles;
+  const Index keys, key_tiles;  // the most that a query tile meets
   const Index rows, lanes;  // of the largest tile
   const bool narrow;        // few rows, as in decoding
   const bool in_cache;      // so small that prefetching for the next task costs more than it saves
@@ -61,10 +75,6 @@ class Plan {
   Index parts(Index tasks, Index limit) const {
     if (tasks >= 4 * threads) return 1;
     return std::max<Index>(1, std::min(threads / std::gcd(tasks, threads), limit));
-  }
-
-  int keys_in(Index key_tile) const {
-    return std::min<Index>(kTileKeys, call.k_len - key_tile * kTileKeys);
   }
 
   template <class T = char>
@@ -93,19 +103,32 @@ class Plan {
     tile.rows = i, tile.lanes = whole_vectors(i);
     std::fill(tile.member + i, tile.member + tile.lanes, tile.member[i - 1]);
     std::fill(tile.position + i, tile.position + tile.lanes, tile.position[i - 1]);
-    const Operand& table = call[Table];
-    tile.table_row = (head.get(Table) - table.data) + member / call.members * table.group +
-                     position / kTileRows * table.query;
+    tile.plan_row = tile.run_start = tile.note = 0, tile.run = &only_run_;
+    if (!call.has(Runs)) return;
+    const Operand& x = call[Runs];
+    const char* row = head.get(Runs) + member / call.members * x.group + position / kTileRows * x.query;
+    tile.run = reinterpret_cast<const Run*>(row);
+    tile.plan_row = (row - x.data) / (call.runs * sizeof(Run));
+    if (!notes_.empty()) tile.note = first_note_[tile.plan_row];
+  }
+
+  // Moves a query tile on to `key_tile`. Gives that, or the end of the empty run that it lies in.
+  JATTN_INLINE Index skip_empty(QueryTile& tile, Index key_tile) const {
+    for (; tile.run->end() <= key_tile; tile.run_start = tile.run++->end()) {
+      if (tile.run->cover() == Partial) tile.note += tile.run->end() - tile.run_start;
+    }
+    return tile.run->cover() == Empty ? tile.run->end() : key_tile;
   }
 
   JATTN_INLINE Cover cover(const QueryTile& tile, Index key_tile) const {
-    if (table_.empty()) return Full;
-    return Cover(__atomic_load_n(&table_[tile.table_row + key_tile], __ATOMIC_RELAXED));
+    if (tile.run->cover() != Partial || notes_.empty()) return tile.run->cover();
+    return Cover(__atomic_load_n(&notes_[tile.note + key_tile - tile.run_start], __ATOMIC_RELAXED));
   }
 
   // Heads usually share a mask, so the first to find a partial tile empty or full tells the others.
   void note(const QueryTile& tile, Index key_tile, Cover found) const {
-    __atomic_store_n(&table_[tile.table_row + key_tile], found, __ATOMIC_RELAXED);
+    if (notes_.empty()) return;
+    __atomic_store_n(&notes_[tile.note + key_tile - tile.run_start], found, __ATOMIC_RELAXED);
   }
 
  private:
@@ -113,9 +136,27 @@ class Plan {
     // In multiply-adds: with less than this each, waking a thread costs more than it saves.
     constexpr double kShare = 1 << 20;
     const double queries = double(call.kv_heads) * query_tiles * lanes;
-    const double work = queries * (call.k_len + 32) * (call.d + call.dv + 16);
+    const double work = queries * (keys + 32) * (call.d + call.dv + 16);
     return std::clamp<double>(work / kShare, 1, call.pool.threads);
   }
 
-  mutable std::vector<int8_t> table_;
+  // One for each partial tile, if heads share the plan. A function without bounds leaves all tiles
+  // partial, so there is a limit.
+  void make_room_for_notes() {
+    const Index plan_rows = call[Runs].bytes / sizeof(Run) / call.runs;
+    if (plan_rows == call.kv_heads * query_tiles || key_tiles == 1) return;
+    const Run* run = reinterpret_cast<const Run*>(call[Runs].data);
+    Index count = 0;
+    for (Index row = 0; row < plan_rows; ++row) {
+      first_note_.push_back(count);
+      for (Index i = 0, start = 0; i < call.runs; ++i, start = run++->end()) {
+        if (run->cover() == Partial) count += run->end() - start;
+      }
+    }
+    if (count <= 16 << 20) notes_.assign(count, Partial);
+  }
+
+  const Run only_run_;  // for a call without a plan
+  std::vector<Index> first_note_;
+  mutable std::vector<int8_t> notes_;
 };

@@ -8,12 +8,15 @@ JATTN_INLINE void prefetch(const char* from, Index offset) {
 
 struct Stream {
   const char* start = nullptr;
-  Index rows = 0, stride = 0, bytes = 0, done = 0;
+  Index rows = 0, stride = 0, bytes = 0;
+  const int32_t* which = nullptr;  // the rows' numbers, unless they count from 0
+  Index done = 0;
 
   // False if no row was left.
   JATTN_INLINE bool step() {
     if (done == rows) return false;
-    const char* row = start + done++ * stride;
+    const char* row = start + (which ? which[done] : done) * stride;
+    ++done;
     for (Index at = 0; at < bytes; at += 64) prefetch(row, at);
     return true;
   }

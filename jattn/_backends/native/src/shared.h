@@ -3,7 +3,7 @@
 
 class SharedGradients {
  public:
-  static constexpr Index kCopiedBytes = 16 << 20;
+  static constexpr Index kCopiedBytes = 16 << 20, kMostKeyCopies = 8;
 
   // Into how many runs to cut the owners. Each run needs copies, so large gradients mean fewer
   // runs, and the threads then share the work by parts.
@@ -20,17 +20,18 @@ class SharedGradients {
   static Index most_parts(const Call& call) {
     Index bytes = 1;
     for (size_t name = call.first_gradient; name < call.operands.size(); ++name) {
-      if (!call[name].query && !call[name].key) bytes += call[name].bytes;
+      if (between_parts(call, call[name])) bytes += call[name].bytes;
     }
     return 1 + kCopiedBytes / bytes;
   }
 
   SharedGradients(const Call& call, Index runs, Index parts) : call_(call) {
-    for (size_t name = call.first_gradient; name < call.operands.size(); ++name) {
+    for (size_t name = 0; name < call.operands.size(); ++name) {
+      const bool listed_keys = call.has(List) && (name == DK || name == DV);
+      if (Index(name) < call.first_gradient && !listed_keys) continue;
       const Operand& x = call[name];
       zero(x);
-      // The parts of a round differ in both queries and keys.
-      Copies each{name, between_owners(call, x) ? runs : 1, x.query || x.key ? 1 : parts, {}};
+      Copies each{name, between_owners(call, x) ? runs : 1, between_parts(call, x) ? parts : 1, {}};
       each.floats.resize((each.runs * each.parts - 1) * x.bytes / 4);
       copies_.push_back(std::move(each));
     }
@@ -61,6 +62,11 @@ class SharedGradients {
     Index runs, parts;
     std::vector<float> floats;
   };
+
+  // The parts of a round differ in both queries and keys, unless the keys are on a list.
+  static bool between_parts(const Call& call, const Operand& x) {
+    return call.has(List) || (!x.query && !x.key);
+  }
 
   static bool between_owners(const Call& call, const Operand& x) {
     for (size_t axis = 0; axis < call.outer.size(); ++axis) {

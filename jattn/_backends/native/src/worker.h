@@ -3,57 +3,6 @@
 // A tile is [keys, queries], with the queries along the lanes: softmax then needs no sum across
 // a vector, and K and V are read where they lie.
 
-// One tile of K or V: in float32, unless only narrow products will read it.
-class KeyRows {
- public:
-  KeyRows(const Plan& plan, Name name, Index width, bool only_narrow)
-      : plan_(plan),
-        x_(plan.call[name]),
-        name_(name),
-        width_(width),
-        // Rows that lie far apart would crowd a few sets of the cache.
-        in_place_(plan.narrow ? width >= kLanes && (only_narrow || x_.type == Type::Float32)
-                              : x_.type == Type::Float32 && x_.key <= 4 * width),
-        copy_(in_place_ ? 0 : kTileKeys, width),
-        cleaned_(plan.call.program.has(Mask) ? kTileKeys : 0, width) {}
-
-  __attribute__((noinline)) void read(const Head& head, Index key_tile, Prefetcher& ahead) {
-    const Stored from{head.get(name_) + key_tile * kTileKeys * x_.key, x_.key, x_.type};
-    rows_ = in_place_ ? from : stored(copy_);
-    if (in_place_) return;
-    const Matrix to = copy_;
-    for (Index j = 0, count = plan_.keys_in(key_tile), width = width_; j < count; ++j) {
-      if (plan_.narrow) ahead.keep_up(width * size_of(from.type));
-      read_row(to[j], from.from(j).data, from.type, width);
-    }
-  }
-
-  Stored rows() const { return rows_; }
-
-  // With zeros for the keys that nothing reads, since a weight of 0 would not cancel a NaN there.
-  Stored without_unread(const Pieces& pieces) {
-    if (x_.type == Type::Int8 || !pieces.has_gaps()) return rows_;
-    for (Index j = 0; j < kTileKeys; ++j) {
-      if (pieces.read >> j & 1) read_row(cleaned_[j], rows_.from(j).data, rows_.type, width_);
-      else clear(cleaned_.from(j), 1);
-    }
-    return stored(cleaned_);
-  }
-
- private:
-  static Stored stored(Matrix m) {
-    return {reinterpret_cast<const char*>(m.data), 4 * m.pitch, Type::Float32};
-  }
-
-  const Plan& plan_;
-  const Operand& x_;
-  const Name name_;
-  const Index width_;
-  const bool in_place_;
-  Scratch copy_, cleaned_;
-  Stored rows_{};
-};
-
 // Rows in float32 as the left factor of a product.
 inline Left plain(Stored rows) {
   return {reinterpret_cast<const float*>(rows.data), rows.stride / 4, 1};
@@ -94,36 +43,63 @@ class Worker {
         call_(plan.call),
         program_(call_.program),
         parts_(parts),
+        key_tiles_(call_),
         machine_(plan, head_),
         pieces_(plan),
         scores_(kPaddedKeys, plan.lanes),
-        k_(plan, K, call_.d, only_narrow),
-        v_(plan, V, call_.dv, only_narrow) {
+        k_(plan, K, KScale, call_.d, only_narrow),
+        v_(plan, V, VScale, call_.dv, only_narrow) {
     if (plan.narrow) clear(scores_, kPaddedKeys);  // the spare lanes, which no product writes
   }
 
-  // Makes this the current tile, and cuts it into pieces. False if there is nothing to compute.
-  JATTN_INLINE bool enter(const QueryTile& tile, Index key_tile) {
-    const Cover cover = plan_.cover(tile, key_tile);
+  // Calls `visit` with each key tile that `mine` picks and one of these query tiles needs, as keys_.
+  template <class Tile, class Mine, class Visit>
+  JATTN_INLINE void over_key_tiles(Tile* tiles, Index count, Mine mine, Visit visit) {
+    key_tiles_.seek(head_);
+    for (Index j = 0, end = key_tiles_.count(); j < end;) {
+      Index needed = end;
+      for (Index i = 0; i < count; ++i) needed = std::min(needed, plan_.skip_empty(tiles[i], j));
+      if (needed == j && mine(j)) key_tiles_.describe(keys_, j), visit();
+      j = std::max(needed, j + 1);
+    }
+  }
+
+  // Cuts this tile of scores into pieces. False if there is nothing to compute.
+  JATTN_INLINE bool enter(const QueryTile& tile) {
+    const Cover cover = plan_.cover(tile, keys_.number);
     if (cover == Empty) return false;
-    machine_.enter(tile, key_tile);
-    const bool needed = pieces_.cut(machine_, tile, key_tile, cover);
+    machine_.enter(tile, keys_);
+    const bool needed = pieces_.cut(machine_, tile, keys_, cover);
     ++entered_, computed_ += needed;
     return needed;
   }
 
-  void read_keys(Index key_tile, Index next) {
-    if (next < plan_.key_tiles) ahead_.want_keys(keys(head_, K, next), keys(head_, V, next));
-    k_.read(head_, key_tile, ahead_), v_.read(head_, key_tile, ahead_);
+  // Also asks for the key tile that lies `step` further on.
+  void read_keys(Index step) {
+    if (keys_.number + step < key_tiles_.count()) {
+      key_tiles_.describe(next_keys_, keys_.number + step);
+      ahead_.want_keys(stream(head_, K, next_keys_), stream(head_, V, next_keys_));
+    }
+    k_.read(head_, keys_, ahead_), v_.read(head_, keys_, ahead_);
+  }
+
+  // Asks for a key tile of the next task's head, if it is known where that lies.
+  void want_next_keys(Name name, Index number) {
+    if (call_.has(List) || call_.has(Pages)) return;
+    KeyTile tile;
+    tile.rows.first = number * kTileKeys;
+    tile.count = std::min<Index>(kTileKeys, call_.k_len - tile.rows.first);
+    ahead_.want_later(stream(next_head_, name, tile));
   }
 
   // One tile's rows of an array like K.
-  Stream keys(const Head& head, Name name, Index key_tile) const {
+  Stream stream(const Head& head, Name name, const KeyTile& tile) const {
     constexpr Index kRun = 512;  // of bytes, where rows follow each other without a gap
-    const Index stride = call_[name].key, rows = plan_.keys_in(key_tile);
-    const char* start = head.get(name) + key_tile * kTileKeys * stride;
-    if (stride == row_bytes(name)) return {start, ceil_div(rows * stride, kRun), kRun, kRun};
-    return {start, rows, stride, row_bytes(name)};
+    const Index stride = call_[name].key, rows = tile.count, bytes = row_bytes(name);
+    if (!tile.rows.consecutive) return {head.get(name), rows, stride, bytes, tile.rows.each};
+    const char* start = head.get(name) + tile.rows.first * stride;
+    if (stride == bytes) return {start, ceil_div(rows * stride, kRun), kRun, kRun};
+    return {start, rows, stride, bytes};
   }
 
   // Asks for some tiles' rows of an array like q; of their first head, if several share a tile.
@@ -146,10 +122,14 @@ class Worker {
   void multiply_scores(const QueryTile& tile, const QueryRows& q, const Piece& piece) {
     const Matrix to = piece.of(scores_);
     const Stored k = k_.rows().from(piece.key);
-    if (plan_.narrow)
-      return multiply_narrow<Dots>(ahead_, {to, k, q.rows, piece.keys, call_.d}, tile.rows);
-    multiply(ahead_,
-             {to, plain(k), q.columns.from(0, piece.lane), piece.keys, piece.lanes, call_.d});
+    if (!plan_.narrow) {
+      const Matrix columns = q.columns.from(0, piece.lane);
+      return multiply(ahead_, {to, plain(k), columns, piece.keys, piece.lanes, call_.d});
+    }
+    multiply_narrow<Dots>(ahead_, {to, k, q.rows, piece.keys, call_.d}, tile.rows);
+    if (const float* scales = k_.unapplied_scales) {
+      for (int j = 0; j < piece.keys; ++j) store(to[j], load(to[j]) * scales[piece.key + j]);
+    }
   }
 
   Strip products(Place place) const { return strip_of(scores_.from(place.key, place.lane)); }
@@ -169,7 +149,7 @@ class Worker {
     }
   }
 
-  // Adds to the counts of tiles that the table let in, and of those that the mask then left.
+  // Adds to the counts of tiles that the plan let in, and of those that the mask then left.
   void report_visits() {
     if (!call_.has(Visits)) return;
     int32_t* counts = reinterpret_cast<int32_t*>(call_[Visits].data);
@@ -183,6 +163,8 @@ class Worker {
   const Index parts_;
   Head head_, next_head_;
   Prefetcher ahead_;
+  KeyTiles key_tiles_;
+  KeyTile keys_, next_keys_;
   Machine machine_;
   Pieces pieces_;
   Scratch scores_;

@@ -1,4 +1,4 @@
-"""The tile table, and the loops that follow it. Work is counted, not timed."""
+"""The plan, and the loops that follow it. Work is counted, not timed."""
 
 import jax
 import jax.numpy as jnp
@@ -8,14 +8,16 @@ import pytest
 import jattn
 from jattn import masks, scores
 from jattn._dispatch.options import Options
-from jattn._engine.table import EMPTY, tile_table
+from jattn._engine.plan import EMPTY
+from jattn._engine.search import searched_plan
 from tests.support.problems import normal
 
 
 def table(mask, length, heads=2):
     def plan(options):
         q = jnp.zeros((heads, length, 1))
-        return tile_table(options.on_grid(q, q, q), (1, 1, 64, 64))
+        blocks = np.arange(-(-length // 64), dtype="i4")[None, None, None]
+        return searched_plan(options.on_grid(q, q, q), (1, 1, 64, 64)).cover_of(blocks)
 
     return np.asarray(jax.jit(plan)(Options.of((length,), mask=mask)))
 

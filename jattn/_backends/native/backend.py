@@ -1,0 +1,159 @@
+"""The C++ kernel for CPUs, standing in for `tiled`'s forward and backward loops."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._backends.native import kernel, library
+from jattn._backends.native.graph import Unsupported
+from jattn._backends.native.program import Differentiated, Program, translate
+from jattn._core.checks import Shape
+from jattn._core.grid import grid_shape, sum_to
+from jattn._core.varying import match_varying_axes
+from jattn._engine.call import STORED, Call
+from jattn._engine.device import Device
+from jattn._engine.kernel import Kernel, Takes
+from jattn._engine.plan import plan_for
+from jattn._engine.rows import Rows
+from jattn.masks import _kinds as masks
+from jattn.masks._selected import Selected
+from jattn.scores import _kinds as scores
+
+_TAKES = Takes(
+    dtypes=(jnp.float32, jnp.bfloat16, jnp.float16),
+    masks=(
+        *(masks.Window, masks.TracedWindow, masks.Chunked, masks.Lengths),
+        *(masks.Dense, masks.Padding, masks.Segments, masks.FromFn, masks.Not, masks.Or),
+        Selected,
+    ),
+    modifiers=(scores.SoftCap, scores.Alibi, scores.RelativeBias, scores.FromFn),
+    options=("bias", "dropout", "k_scale", "v_scale", "page_table"),
+)
+_GRADIENTS = ("q", "k", "v", "bias", "score_mod")
+
+
+def make_kernel() -> Kernel:
+    return Kernel("native", "cpu", _TAKES, kernel.tile, forward, backward, _GRADIENTS, _limits)
+
+
+def _limits(call: Call, device: Device) -> str | None:
+    if isinstance(call.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return "it multiplies in float32, and precision names another algorithm"
+    if call.v.shape[-1] == 0:
+        return "it takes no values of width 0"
+    if reason := library.missing():
+        return reason
+    call = _for_program(call)
+    try:
+        translate(call)
+        translate(
+            call, _differentiated(jax.tree.map(lambda x: _is_float(x) and _floats(x.shape), call))
+        )
+    except Unsupported as error:
+        return f"for each score, the mask or score_mod needs {error}, which it lacks"
+    return None
+
+
+def forward(call: Call) -> Rows:
+    found = _launch(call, translate(_for_program(call)), {}, _row_results(call))
+    return Rows(found["out"], found["peak"], found["total"])
+
+
+def backward(
+    call: Call, wanted: Any, peak: Array, total: Array, d_output: Array, d_total: Array
+) -> Call:
+    leaves, tree = jax.tree.flatten(_for_program(call))
+    rows = {"peak": peak, "total": total, "out": d_output, "d_total": d_total}
+    grid = grid_shape((call, rows), call.positions.rank)
+    differentiated = _differentiated(_for_program(wanted))
+    program = translate(_for_program(call), differentiated)
+
+    def arrays(*tangents: Array) -> list[Array]:
+        return [each.evaluate([*leaves, *tangents]) for each in program.gradients]
+
+    # XLA computes the program's arrays from the leaves, so it also takes their gradients back.
+    zeros = [jnp.zeros(shape, leaves[i].dtype) for i, shape in differentiated]
+    likes, pull_back = jax.vjp(arrays, *match_varying_axes(zeros, leaves))
+    numbered = dict(enumerate(likes, len(program.arrays)))
+    # One number for a whole row of scores gets a gradient per row, which keeps the sums short.
+    results = _gradient_results(call, grid, wanted) | {
+        number: _floats((*grid[:-1], 1) if x.shape[len(grid) - 1 :] == (1,) else x.shape)
+        for number, x in numbered.items()
+    }
+    found = _launch(call, program, rows, results)
+    sums = [sum_to(found[number], x.shape) for number, x in numbered.items()]
+    gradients = pull_back(match_varying_axes(sums, leaves))
+    for (i, _), gradient in zip(differentiated, gradients, strict=True):
+        leaves[i] = gradient
+    others = jax.tree.unflatten(tree, leaves)
+    qkv = {name: found[f"d{name}"] for name in "qkv"}
+    return call.replace(**qkv, bias=others.bias, score_mod=others.score_mod)
+
+
+def visits(call: Call, rows: Rows | None = None) -> Array:
+    """How many tiles the kernel enters, and how many of those it computes, by its own count.
+
+    That is in the forward pass or, given its `rows`, in the backward pass.
+    """
+    counts = {"visits": jax.ShapeDtypeStruct((*[1] * call.positions.rank, 2), jnp.int32)}
+    if rows is None:
+        results = _row_results(call) | counts
+        return _launch(call, translate(_for_program(call)), {}, results)["visits"].ravel()
+    given = {"peak": rows.peak, "total": rows.total, "out": rows.output, "d_total": rows.total}
+    results = _gradient_results(call, call.shape, call) | counts
+    return _launch(call, translate(_for_program(call), ()), given, results)["visits"].ravel()
+
+
+def _for_program(call: Call) -> Call:
+    """Without what the kernel handles as it reads K and V."""
+    return call.replace(k_scale=None, v_scale=None, page_table=None, key_list=None)
+
+
+def _launch(call: Call, program: Program, given: Any, results: Any) -> dict[str | int, Array]:
+    leaves, rank = jax.tree.leaves(_for_program(call)), call.positions.rank
+    stored = {name: x for name in STORED if (x := getattr(call, name)) is not None}
+    if call.page_table is not None:  # the pool's slots take the place of the keys
+        stored = {name: lax.collapse(x, rank - 1, rank + 2) for name, x in stored.items()}
+        stored["pages"] = call.page_table
+    given = {"q": call.q, **stored, **given}
+    given |= enumerate(each.evaluate(leaves) for each in program.arrays)
+    if call.key_list is not None:
+        given["list"] = call.key_list.blocks
+    elif call.readable() is not None:
+        # No search: the kernel settles doubtful tiles itself, as it evaluates partial ones anyway.
+        ends, cover = plan_for(call, kernel.tile(call))
+        given["runs"] = ends << 2 | cover.astype(jnp.int32)
+    return kernel.launch(call, program, given, results)
+
+
+def _differentiated(wanted: Any) -> Differentiated:
+    """The wanted leaves that the program differentiates."""
+    others = jax.tree.map(lambda _: False, wanted)
+    leaves = jax.tree.leaves(others.replace(bias=wanted.bias, score_mod=wanted.score_mod))
+    return tuple((i, each.shape) for i, each in enumerate(leaves) if each is not False)
+
+
+def _row_results(call: Call) -> dict[Any, Any]:
+    rows = (*call.shape[:-1], 1)
+    return {"peak": _floats(rows), "total": _floats(rows), "out": _floats(rows + call.v.shape[-1:])}
+
+
+def _gradient_results(call: Call, grid: Shape, wanted: Any) -> dict[Any, Any]:
+    """The kernel sums dk and dv over the examples that share both."""
+    shapes = (call.k, call.v, *(x for x in (wanted.k, wanted.v) if x is not False))
+    keys = jnp.broadcast_shapes(*(x.shape[:-1] for x in shapes))
+    return {
+        "dq": _floats((*grid[:-1], 1, call.q.shape[-1])),
+        "dk": _floats(keys + call.k.shape[-1:]),
+        "dv": _floats(keys + call.v.shape[-1:]),
+    }
+
+
+def _is_float(x: Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def _floats(shape: Shape) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)

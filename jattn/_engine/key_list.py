@@ -1,0 +1,101 @@
+"""`masks.selected` as a list of keys to gather, so that the cost follows what is chosen.
+
+Each block of queries becomes an entry along a new axis of the grid, with a list of its own. The
+rest of the mask then applies to the listed keys alone.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._engine.call import Call, KeyList
+from jattn.masks._kinds import And, Mask, Or, intersect
+from jattn.masks._normal_form import operands
+from jattn.masks._selected import Selected
+
+_ROWS_OF_A_TILE = 64  # with fewer queries in a block, the heads of a group join them
+
+
+class Part(NamedTuple):
+    """Attention over some of a call's keys."""
+
+    call: Call
+    restore: Callable[[Array], Array] = lambda x: x  # a result per query, to the whole call's grid
+
+
+def has_selected(call: Call) -> bool:
+    return call.mask is not None and _first_selected(call.mask) is not None
+
+
+def split(call: Call) -> list[Part]:
+    """Parts that read disjoint keys. Without `masks.selected`, that is the call itself.
+
+    In `window | selected`, one part reads the window, and the other the listed keys outside it.
+    """
+    selected = None if call.mask is None else _first_selected(call.mask)
+    if call.mask is None or selected is None or selected.sizes[1] != call.shape[-1]:
+        return [Part(call)]  # a device that sees some of the keys evaluates the mask
+    on_list, elsewhere = (_assume(call.mask, selected, value) for value in (True, False))
+    terms = [on_list, ~elsewhere if isinstance(elsewhere, Mask) else None]
+    listed = _gathered(
+        call.replace(mask=intersect(*(x for x in terms if isinstance(x, Mask)))), selected
+    )
+    return (
+        [listed, *split(call.replace(mask=elsewhere))] if isinstance(elsewhere, Mask) else [listed]
+    )
+
+
+def _first_selected(mask: Mask) -> Selected | None:
+    """Not one under `~`, which reads nearly all keys."""
+    if type(mask) not in (And, Or):
+        return mask if type(mask) is Selected and mask.indices.shape[-1] else None
+    found = (_first_selected(each) for each in operands(mask, type(mask)))
+    return next((each for each in found if each is not None), None)
+
+
+def _assume(mask: Mask, part: Mask, value: bool) -> Mask | bool:
+    """What is left of a mask where one of its parts has this value."""
+    if not isinstance(mask, And | Or):
+        return value if mask is part else mask
+    first, second = _assume(mask.first, part, value), _assume(mask.second, part, value)
+    for known, other in (first, second), (second, first):
+        if isinstance(known, bool):
+            return other if known == isinstance(mask, And) else known
+    return mask.replace(first=first, second=second)
+
+
+def _gathered(call: Call, selected: Selected) -> Part:
+    axis, q_len = call.positions.rank - 2, call.shape[-2]
+    # A device's share of the queries may begin in the middle of a block.
+    size = min(selected.q_block, q_len) if selected.sizes[0] == q_len else 1
+    count = -(-q_len // size)
+    heads_as_rows = size < _ROWS_OF_A_TILE and selected.indices.shape[axis - 1] == 1
+
+    def place(x: Array) -> Array:
+        """From [..., group, blocks, queries, ...] to a grid with the blocks as its kv_heads."""
+        return x.swapaxes(axis - 1, axis) if heads_as_rows else jnp.expand_dims(x, axis + 1)
+
+    def regroup(x: Any) -> Array:
+        if x.shape[axis] == 1:
+            return place(jnp.expand_dims(x, axis))
+        if spare := count * size - q_len:  # copies of the last query, which read no other keys
+            x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)], mode="edge")
+        return place(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
+
+    def restore(x: Array) -> Array:
+        x = x.swapaxes(axis - 1, axis) if heads_as_rows else x.squeeze(axis + 1)
+        return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, q_len, axis=axis)
+
+    assert selected.rows is not None
+    if selected.sizes[0] == q_len:
+        blocks = selected.indices[..., 0, 0, :, None, :]
+    else:
+        blocks = selected.of_rows(selected.rows)
+    size_of_keys = min(selected.k_block, call.shape[-1])
+    blocks = jnp.where(blocks < -(-call.shape[-1] // size_of_keys), blocks, -1)
+    key_list = KeyList(place(jnp.expand_dims(blocks, axis + 1)), size_of_keys)
+    regrouped = jax.tree.map(regroup, call)
+    return Part(regrouped.replace(key_list=key_list, in_order_at=None, seq_major=False), restore)
