@@ -158,14 +158,23 @@ def decode_heads(
     sow: Sow,
 ) -> tuple[Array, KVCache, Intermediates]:
     """`attend_heads` for the next tokens of a cache."""
-    q, k, v = to_heads(tuple(each.replace(start=step.own(cache.lengths)) for each in qkv))
-    heads, cache, (k, v, options) = advance(q, k, v, cache, step, options)
+    q, k, v = to_heads(tuple(each.replace(start=step.select_layer(cache.lengths)) for each in qkv))
+    heads, cache, (q, k, v, options) = advance(q, k, v, cache, step, options)
     sown = _weights(q, k, v, options, sow)
     if sow.statistics:
         real = Dense(step.real(q.shape[-2])[..., None, :, None])  # padding adds to no key's mass
         options = options.replace(mask=intersect(options.mask, real))
         sown["attention_statistics"] = statistics((q, k, v), options, top=TOP, map_size=MAP_SIZE)
+    if cache._is_paged:
+        sown = {name: _first_keys(each, cache.capacity) for name, each in sown.items()}
     return apply_gate(heads, gate), cache, sown
+
+
+def _first_keys(sown: Any, count: int) -> Any:
+    """Leave out the slots by which an example's last page reaches past the capacity."""
+    if isinstance(sown, Statistics):
+        return sown.replace(key_mass=sown.key_mass[..., :count])
+    return sown[..., :count]
 
 
 @_compiled
@@ -178,7 +187,7 @@ def statistics(qkv: QKV, options: Options, *, top: int, map_size: int) -> Statis
 @_compiled
 def zero_padding(y: Array, step: Step, overflowed: Array) -> Array:
     """Zero the padded tokens, which got the output's bias. An overflowed example stays NaN."""
-    real = step.real(y.shape[-2]) | step.own(overflowed)[..., None]
+    real = step.real(y.shape[-2]) | step.select_layer(overflowed)[..., None]
     return jnp.where(real[..., None], y, 0)
 
 

@@ -13,7 +13,7 @@ def rope_for(rope: Rope | None, tokens: Tokens, q_offset: Any, cache: Any) -> Ro
     if rope is None:
         return None
     if cache is not None:
-        is_bounded = cache.window is None and positions is None
+        is_bounded = cache._slots_are_positions and positions is None
         return resolve_longrope(rope, cache.capacity if is_bounded else None)
     if q_offset is not None or (context is not None and positions is not None):
         return resolve_longrope(rope)

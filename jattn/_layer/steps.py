@@ -48,9 +48,10 @@ class Layer(NamedTuple):
         *batch, seq, _ = tokens.x.shape
         step = Step.of(cache, tuple(batch), seq, lengths, causal, layer, options.mask)
         _, qkv, gate = self._project(tokens, inputs.padded or ragged, cache=cache)
-        gated, cache, sown = heads.decode_heads(qkv, gate, options, cache, step, sow=inputs.sow)
+        gated, after, sown = heads.decode_heads(qkv, gate, options, cache, step, sow=inputs.sow)
+        step.raise_if_failed(cache, after, seq, options.mask)
         y = self._out(gated, inputs.out_sharding)
-        return heads.zero_padding(y, step, cache.overflowed) if ragged else y, cache, sown
+        return heads.zero_padding(y, step, after.overflowed) if ragged else y, after, sown
 
     def statistics(self, inputs: Inputs, top: int, map_size: int) -> Statistics:
         check_count("top", top)
@@ -106,7 +107,7 @@ class Layer(NamedTuple):
         dtype = self._dtype() if dtype is None else dtype
         cache = KVCache.create(num_kv_heads=kv_heads, d_k=d_k, d_v=d_v, dtype=dtype, **sizes)
         kernel = self.params.get("key", {}).get("kernel")
-        return cache.replace(**split_heads_as(kernel, cache._contents, cache.lengths.ndim))
+        return cache.replace(**split_heads_as(kernel, cache._contents, cache._head_axis))
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:

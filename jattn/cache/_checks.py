@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jattn._core.checks import Shape, check_count, concrete
+from jattn._core.checks import INT32_MAX, Shape, as_integers, check_count, concrete, saturated
 
 
 def head_sizes(k: Array, v: Array) -> tuple[int, int, int]:
@@ -13,9 +13,23 @@ def head_sizes(k: Array, v: Array) -> tuple[int, int, int]:
     return k.shape[-3], k.shape[-1], v.shape[-1]
 
 
-def check_sizes(capacity: int, window: int | None, keep: int) -> None:
+def check_sizes(
+    capacity: int, window: int | None, keep: int, pages: int | None = None, page_size: int = 1
+) -> None:
     check_count("capacity", capacity)
     check_count("keep", keep, minimum=0)
+    check_count("page_size", page_size)
+    if pages is not None:
+        check_count("pages", pages)
+        if window is not None:
+            raise ValueError(
+                "A paged cache takes no window. Leave out pages, as a rolling cache is small "
+                f"already, or pass mask=masks.window({window}) to decode."
+            )
+        if int(pages) * int(page_size) >= INT32_MAX:
+            raise ValueError(
+                f"A pool holds fewer than {INT32_MAX:,} tokens, got {pages} pages of {page_size}."
+            )
     if window is None:
         if keep:
             raise ValueError(f"keep={keep} needs a window: a cache without one keeps every token.")
@@ -29,17 +43,48 @@ def check_sizes(capacity: int, window: int | None, keep: int) -> None:
         )
 
 
-def check_per_example(name: str, x: Array, batch: Shape) -> Array:
-    if x.shape not in ((), batch):
+def per_example(name: str, x: Any, batch: Shape) -> Any:
+    """`x` with all of the batch's axes. It may lack the first, which is a stack's layers."""
+    if x.shape not in ((), batch, batch[1:]):
         raise ValueError(f"{name} must have shape {batch}, one per example, got {x.shape}.")
-    return x
+    return x[(None,) * (len(batch) - x.ndim)]
+
+
+def as_index_lists(name: str, value: Any, batch: Shape, heads: Shape, limit: Any) -> Array:
+    """[*batch, *heads, n] in int32. Raises if a list is known not to be valid below `limit`."""
+    lists, wanted = as_integers(name, value), (*batch, *heads)
+    missing = len(wanted) + 1 - lists.ndim
+    leading = (1,) * missing + lists.shape[:-1]
+    may_lack_layers = len(batch) > 1
+    if not 0 <= missing <= may_lack_layers or any(
+        size not in (1, full) for size, full in zip(leading, wanted, strict=True)
+    ):
+        axes = "[batch, kv_heads or 1, n]" if heads else "[batch, m]"
+        raise ValueError(f"{name} must be {axes}, so start with {wanted}, got {lists.shape}.")
+    if (known := concrete(value)) is not None:
+        bound = concrete(limit)
+        bound = np.asarray(INT32_MAX) if bound is None else bound
+        if not lists_are_valid(known.astype(np.int64), bound[..., None]).all():
+            raise ValueError(
+                f"Each list in {name} must increase, from 0 or more to less than {bound.tolist()}, "
+                f"with -1 at its end for none. Got {np.array2string(known, threshold=50)}."
+            )
+    return saturated(lists)[(None,) * missing]
+
+
+def lists_are_valid(lists: Any, limit: Any) -> Any:
+    """For each list: does it increase, stay below `limit`, and have -1 only at its end?"""
+    earlier, later = lists[..., :-1], lists[..., 1:]
+    in_order = (later == -1) | ((earlier >= 0) & (later > earlier))
+    return in_order.all(-1) & ((lists >= -1) & (lists < limit)).all(-1)
 
 
 def raise_if_overflowed(before: Any, after: Any, why: str) -> None:
     """Outside `jax.jit`, an error is better than a flag."""
     flags = concrete([before.overflowed, after.overflowed])
     if flags is not None and (new := flags[1] & ~flags[0]).any():
+        examples = np.flatnonzero(new.any(tuple(range(new.ndim - 1))))
         raise ValueError(
-            f"{why}. This concerns examples {np.flatnonzero(new).tolist()}, "
+            f"{why}. This concerns examples {examples.tolist()}, "
             f"and the lengths are {before.lengths.tolist()}."
         )

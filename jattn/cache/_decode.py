@@ -6,23 +6,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jattn import masks
 from jattn._core.checks import check_keywords
+from jattn._core.grid import Grid
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options, as_qkv, grid_of
 from jattn._engine import sharding
-from jattn.cache import KVCache
+from jattn.cache import _edits, _int8, _masks, _pages
+from jattn.cache._cache import KVCache
 from jattn.cache._checks import head_sizes
-from jattn.cache._slots import Ring, count_from, write
-from jattn.cache._step import Step, prefixes
-from jattn.masks._kinds import Dense, Lengths, Padding, Segments, intersect
+from jattn.cache._slots import Ring, count_from, is_layer, with_layer, write
+from jattn.cache._step import Step, check_slots_are_positions
+from jattn.masks._kinds import Lengths, Padding, intersect
 
-Reading = tuple[Array, Array, Options]
-"""The keys and values that the new queries attend to, and how."""
+Reading = tuple[Array, Array, Array, Options]
+"""The arguments with which a step calls `attend`."""
 
 _OPTIONS = ("mask", "bias", "score_mod", "sinks", "scale", "dropout_rate", "rng", "precision")
 _KEYWORDS = (*_OPTIONS, "backend", "return_lse", "lengths", "causal", "layer")
@@ -44,7 +45,7 @@ def decode(
 
     Args:
         q, k, v: the new tokens' own, as for `attention`. The first stands at `cache.lengths`, so
-            turn q and k with RoPE from there on. With `v=None` and a cache with `d_v=0`, the keys
+            rotate q and k with RoPE from there on. With `v=None` and a cache with `d_v=0`, the keys
             are the values too and are stored once, as in latent attention.
         lengths: how many of each example's tokens are real. The others are not stored, and give
             zeros.
@@ -76,7 +77,9 @@ def decode(
         )
     checked = Options.of((*grid.batch, grid.q_len), **options)
     step = Step.of(cache, grid.batch, grid.q_len, lengths, causal, layer, checked.mask)
-    return _compiled(q, k, v, cache, step, checked)
+    result, after = _compiled(q, k, v, cache, step, checked)
+    step.raise_if_failed(cache, after, grid.q_len, checked.mask)
+    return result, after
 
 
 @jax.jit
@@ -92,102 +95,148 @@ def advance(
     _check_fits(cache, k, v, options)
     real = step.real(q.shape[-2])[..., None, :]
     q = jnp.where(real[..., None], q, 0)
-    if step.layer is None:
-        cache, reading = _append(cache, k, v, step, options)
-        result = attend(q, *reading)
-    else:
-        result, cache, reading = _advance_in_stack(q, k, v, cache, step, options)
-    loud = step.overflowed(cache)[..., None, None]
+    grid = Grid(step.batch, k.shape[-3], q.shape[-3] // k.shape[-3], q.shape[-2], k.shape[-2])
+    failed = _find_problems(cache, step, grid, options)
+    rows = _encode(cache, k, v, step)
+    before, cache = (
+        cache,
+        (_append_to_pages if cache._is_paged else _append)(cache, rows, step, failed),
+    )
+    result, reading = _attend(q, before, cache, rows, step, options)
+    overflowed = step.overflowed(cache)[..., None, None]
 
-    def finish(rows: Array, padding: float) -> Array:
-        own = range(real.ndim, rows.ndim)
-        rows = jnp.where(jnp.expand_dims(real, own), rows, padding)
-        return jnp.where(jnp.expand_dims(loud, own), jnp.nan, rows)
+    def finish(x: Array, padding: float) -> Array:
+        own = range(real.ndim, x.ndim)
+        x = jnp.where(jnp.expand_dims(real, own), x, padding)
+        return _nan_where(jnp.expand_dims(overflowed, own), x)
 
     paddings = (0, -jnp.inf) if isinstance(result, tuple) else 0
     return jax.tree.map(finish, result, paddings), cache, reading
 
 
-def _append(
-    cache: KVCache, k: Array, v: Array, step: Step, options: Options
-) -> tuple[KVCache, Reading]:
-    seq, start = k.shape[-2], cache.lengths
-    overflowed = cache.overflowed
-    for flags, _ in step.problems(cache, start, seq, options.mask):
-        overflowed |= flags
-    end = start + jnp.where(overflowed, 0, step.counts)
+def _nan_where(flags: Array, x: Array) -> Array:
+    # The root of -1, as a constant NaN would trip jax.debug_nans when jit is disabled.
+    return jnp.where(flags, jnp.sqrt(-flags.astype(x.dtype)), x)
 
-    new, positions = cache._encode(k, v), count_from(start, seq)
-    ring = Ring(cache.capacity, cache.keep)
-    slots = jnp.where(ring.holds(positions, end), ring.slots(positions), cache.capacity)
-    contents = jax.tree.map(lambda old, rows: write(old, rows, slots), cache._contents, new)
-    stored = cache.replace(**contents, lengths=end, overflowed=overflowed)
 
-    # An example without new tokens reads nothing, so that it costs nothing.
-    filled = Lengths(jnp.where(end > start, end, 0))
-    mask = intersect(options.mask, _reach(cache, step.causal, options.mask), filled)
+def _find_problems(cache: KVCache, step: Step, grid: Grid, options: Options) -> Array:
+    """The examples that have overflowed, or do so now. Only a lack of pages is found later."""
+    (start, used), failed = step.progress(cache), step.select_layer(cache.overflowed)
+    for flags, _ in step.problems(cache, start, used, grid.q_len, options.mask):
+        failed |= flags
+    return failed | _masks.is_refused(cache, grid, options.mask, step.causal, start, step.counts)
+
+
+def _encode(cache: KVCache, k: Array, v: Array, step: Step) -> dict[str, Array]:
+    """The new tokens in the form of the cache's `_contents`."""
+    if cache._is_int8:
+        rows = _int8.quantize("k", k) | _int8.quantize("v", v)
+    else:
+        rows = {"k": k.astype(cache.k.dtype), "v": v.astype(cache.v.dtype)}
+    if cache._has_positions:
+        positions = count_from(step.select_layer(cache.lengths), k.shape[-2])
+        rows["positions"] = positions[..., None, :] + jnp.zeros_like(k[..., 0], jnp.int32)
+    return rows
+
+
+def _append(cache: KVCache, rows: dict[str, Array], step: Step, failed: Array) -> KVCache:
+    (start, used), counts = step.progress(cache), jnp.where(failed, 0, step.counts)
+    ring, places = Ring(cache.capacity, cache.keep), count_from(used, rows["k"].shape[-2])
+    slots = jnp.where(ring.holds(places, used + counts), ring.slots(places), cache.capacity)
+    contents = {name: write(getattr(cache, name), x, slots, step.layer) for name, x in rows.items()}
+    return _with_progress(cache.replace(**contents), start + counts, failed, step)
+
+
+@_edits.compiled
+def _append_to_pages(cache: Any, rows: dict[str, Array], step: Step, failed: Array) -> KVCache:
+    start, seq = step.select_layer(cache.lengths), rows["k"].shape[-2]
+    end = start + jnp.where(failed, 0, step.counts)
+    cache, found = _pages.reserve(cache, start, end, seq, 1, step.layer)
+    end, places = jnp.where(found, end, start), count_from(start, seq)
+    slots = jnp.where(places < end[..., None], places, cache.capacity)
+    cache = _pages.write(cache, rows, slots, step.select_layer(cache.page_table), step.layer)
+    return _with_progress(cache, end, failed | ~found, step)
+
+
+def _with_progress(cache: KVCache, lengths: Array, overflowed: Array, step: Step) -> KVCache:
+    return cache.replace(
+        lengths=with_layer(cache.lengths, lengths, step.layer),
+        overflowed=with_layer(cache.overflowed, overflowed, step.layer),
+    )
+
+
+def _attend(
+    q: Array, before: KVCache, cache: Any, rows: dict[str, Array], step: Step, options: Options
+) -> tuple[Any, Reading]:
+    start, end = step.select_layer((before.lengths, cache.lengths))
+    seq, contents, layer = q.shape[-2], cache._contents, step.layer
+    mask = intersect(options.mask, _masks.reach(cache, step.causal, options.mask))
     options = options.replace(mask=mask, q_offset=start, q_offset_is_zero=False)
+
+    if cache._is_paged:
+        slots = cache.page_table.shape[-1] * cache.k.shape[-2]
+        options = _masks.with_more_slots(options, cache.capacity, slots)
+        contents["page_table"] = cache.page_table
     if cache.window is not None:
+        ring = Ring(cache.capacity, cache.keep)
         if not jax.export.is_symbolic_dim(seq) and cache.window + seq <= ring.size:
             positions = ring.positions(end)
         else:  # the later tokens have overwritten keys that the earlier ones need
-            axis = start.ndim + 1
-            contents = jax.tree.map(partial(_join, axis=axis), cache._contents, new)
-            positions = jnp.concatenate([ring.positions(start), positions], -1)
-        mask = intersect(mask, Padding(positions >= 0))
-        options = options.replace(mask=mask, key_positions=positions)
-    if cache.v.shape[-1] == 0:  # the keys are the values too
-        contents = contents | {"v": contents["k"], "v_scale": contents.get("k_scale")}
-    return stored, (contents.pop("k"), contents.pop("v"), options.replace(**contents))
+            join = partial(_join, axis=start.ndim + 1)
+            contents, layer = jax.tree.map(join, step.select_layer(before._contents), rows), None
+            positions = jnp.concatenate([ring.positions(start), count_from(start, seq)], -1)
+        if not cache._has_positions:
+            mask = intersect(options.mask, Padding(positions >= 0))
+            options = options.replace(mask=mask, key_positions=positions)
+
+    def reading(contents: dict[str, Array], readable: Array) -> Reading:
+        fields = {
+            "key_positions" if name == "positions" else name: x for name, x in contents.items()
+        }
+        if cache.v.shape[-1] == 0:  # the keys are the values too
+            fields |= {"v": fields["k"], "v_scale": fields.get("k_scale")}
+        if cache._is_paged and start.ndim > 1:
+            fields = _in_one_pool(fields)
+        k, v, mask = fields.pop("k"), fields.pop("v"), intersect(options.mask, Lengths(readable))
+        return q, k, v, options.replace(**fields, mask=mask)
+
+    readable = jnp.where(end > start, end, 0)  # an example without new tokens costs nothing
+    if layer is None:
+        own = reading(contents, readable)
+        return attend(*own), own
+    own, layers = reading(step.select_layer(contents), readable), len(cache.lengths)
+    if layers * math.prod(q.shape[:-1]) > math.prod(cache.k.shape[1:-1]):
+        return attend(*own), own  # so many queries that a set for each layer outweighs the copy
+
+    # Taking a layer out of the stack copies it. So attend to all, and let the others read no key.
+    def in_stack(contents: dict[str, Array], readable: Array) -> Any:
+        *qkv, each = reading(contents, readable)
+        return attend(*qkv, each.replace(stacked=True))
+
+    by_layer = jnp.where(is_layer(layer, cache.lengths.shape), readable[None], 0)
+    return step.select_layer(jax.vmap(in_stack)(contents, by_layer)), own
 
 
 def _join(old: Array, new: Array, axis: int) -> Array:
     return sharding.on_shards(lambda both: jnp.concatenate(both, axis), (old, new), axis + 1)
 
 
-def _reach(cache: KVCache, causal: bool, mask: masks.Mask | None) -> masks.Mask | None:
-    """The keys that a token may read, before the caller's mask takes any away."""
-    opened = None
-    for prefix, _ in prefixes(mask):
-        opened = prefix if opened is None else opened | prefix
-    in_order = causal and opened is None
-    recent = masks.window(cache.window, 0 if in_order else None)
-    if cache.keep:
-        recent = (recent | masks.lengths(cache.keep)) & masks.window(None, 0 if in_order else None)
-    return intersect(recent, opened if causal else None)
-
-
-def _advance_in_stack(
-    q: Array, k: Array, v: Array, stack: KVCache, step: Step, options: Options
-) -> tuple[Any, KVCache, Reading]:
-    """Taking a layer out of the stack copies it. So give the other layers no tokens instead."""
-    layers, alone = len(stack.lengths), step.replace(layer=None)
-    if layers * math.prod(q.shape[-3:-1]) > math.prod(stack.k.shape[-3:-1]):
-        # So many queries that a set for each layer would outweigh the copy.
-        cache, reading = _append(step.own(stack), k, v, alone, options)
-        stack = jax.tree.map(lambda x, own: x.at[step.layer].set(own, mode="drop"), stack, cache)
-        return attend(q, *reading), stack, reading
-
-    def one_layer(cache: KVCache, index: Array) -> tuple[KVCache, Reading]:
-        counts = jnp.where(index == step.layer, step.counts, 0)
-        return _append(cache, k, v, alone.replace(counts=counts), options)
-
-    stack, readings = jax.vmap(one_layer)(stack, jnp.arange(layers, dtype=jnp.int32))
-    results = jax.vmap(lambda k, v, each: attend(q, k, v, each.replace(stacked=True)))(*readings)
-    return step.own(results), stack, step.own(readings)
+def _in_one_pool(fields: dict[str, Any]) -> dict[str, Any]:
+    """Join the pools of a cache with several batch axes, which copies them."""
+    table = fields.pop("page_table")
+    axes, pages = table.ndim - 2, fields["k"].shape[-3]
+    pools = jnp.arange(math.prod(table.shape[:axes]), dtype=jnp.int32)
+    table = jnp.where(table < 0, -1, table + pages * pools.reshape(*table.shape[:axes], 1, 1))
+    joined = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, axes, 0), 1, axes + 2), fields)
+    return joined | {"page_table": table}
 
 
 def _check_fits(cache: KVCache, k: Array, v: Array, options: Options) -> None:
-    held, given = head_sizes(cache.k, cache.v), head_sizes(k, v)
+    held, given = cache._head_sizes, head_sizes(k, v)
     if held != given:
         raise ValueError(
             f"The cache has (num_kv_heads, d_k, d_v) = {held}, but the new tokens have {given}. "
             "Create the cache with the layer's sizes."
         )
-    parts = () if options.mask is None else options.mask.parts()
-    by_slot = options.bias is not None or any(isinstance(part, Dense | Segments) for part in parts)
-    if by_slot and cache.window is not None:
-        raise ValueError(
-            "A rolling cache reuses its slots, so it takes no mask or bias with one entry per key. "
-            "Pad on the right and pass lengths=, or look keys up by position with from_fn."
-        )
+    if options.bias is not None:
+        check_slots_are_positions(cache)

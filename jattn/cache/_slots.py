@@ -1,10 +1,10 @@
 """Where a cache holds each token, and how new ones get there without a copy of the rest."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jattn._backends.native.store import store
 from jattn._engine.sharding import on_shards
@@ -41,20 +41,68 @@ def count_from(start: Array, count: int) -> Array:
     return start[..., None] + jnp.arange(count, dtype=jnp.int32)[(None,) * start.ndim]
 
 
-def write(stored: Array, new: Array, slots: Array) -> Array:
-    """Put the new rows in their slots, [..., seq], and drop those whose slot is the capacity."""
+def of_layer(stacked: Any, layer: Array | None) -> Any:
+    """One layer's entry of each array. Without a layer, the arrays as they are."""
+    if layer is None:
+        return stacked
+    return jax.tree.map(lambda x: x.at[layer].get(mode="clip"), stacked)
+
+
+def with_layer(stacked: Any, own: Any, layer: Array | None) -> Any:
+    """Small arrays with one layer's entries replaced. Without a layer, `own`."""
+    if layer is None:
+        return own
+    return jax.tree.map(lambda x, y: jnp.where(is_layer(layer, x.shape), y[None], x), stacked, own)
+
+
+def is_layer(layer: Array, shape: tuple[int, ...]) -> Array:
+    """[layers, 1, ...], for an array of this shape."""
+    return jnp.expand_dims(jnp.arange(shape[0], dtype=jnp.int32) == layer, range(1, len(shape)))
+
+
+def read(stored: Array, slots: Array) -> Array:
+    """The rows in `slots`, [..., heads or 1, n], of [..., heads, capacity, ...]."""
+    indices = jnp.expand_dims(slots, range(slots.ndim, stored.ndim))
+    return jnp.take_along_axis(stored, indices, slots.ndim - 1, mode="clip")
+
+
+def write(stored: Array, new: Array, slots: Array, layer: Array | None = None) -> Array:
+    """Put the new rows in their slots, [..., seq], and drop those whose slot is the capacity.
+
+    With `layer`, only `stored` has an axis for the layers.
+    """
+    if layer is not None:
+        capacity, shape = stored.shape[slots.ndim + 1], (len(stored), *slots.shape)
+        new, slots = new[None], jnp.where(is_layer(layer, shape), slots[None], capacity)
     arrays = stored, new, slots[..., None, :]
     return on_shards(lambda arrays: store(_scatter, *arrays), arrays, slots.ndim + 1)
 
 
 def _scatter(stored: Array, new: Array, slots: Array) -> Array:
-    def one_example(stored: Array, new: Array, slots: Array) -> Array:
-        # One more row to drop: XLA turns a scatter of a single row into a copy of the cache.
-        slots = jnp.pad(slots[0], (0, 1), constant_values=stored.shape[1])
-        new = jnp.pad(new, [(0, int(axis == 1)) for axis in range(new.ndim)])
-        return stored.at[:, slots].set(new, mode="drop")
+    if slots.ndim == 2:
+        new, slots = _with_spare_row(stored, new, slots)
+        return stored.at[:, slots[0]].set(new, mode="drop")
+    if len(new) == len(stored):
+        return jax.vmap(_scatter)(stored, new, slots)  # map_axes would make XLA copy the cache
+    return _scatter_in_one_layer(stored, *_with_spare_row(stored, new, slots))
 
-    each = one_example  # not through map_axes, whose squeezing makes XLA copy the cache too
-    for _ in slots.shape[:-2]:
-        each = jax.vmap(each)
-    return each(stored, new, slots)
+
+def _with_spare_row(stored: Array, new: Array, slots: Array) -> tuple[Array, Array]:
+    """One more row to drop, as XLA turns a scatter of a single row into a copy of the cache."""
+    axis = slots.ndim - 1
+    ends = [(0, int(each == axis)) for each in range(new.ndim)]
+    return jnp.pad(new, ends), jnp.pad(slots, ends[: axis + 1], constant_values=stored.shape[axis])
+
+
+def _scatter_in_one_layer(stack: Array, new: Array, slots: Array) -> Array:
+    """All layers but one drop their rows, so `new` need not be repeated for them."""
+    rank, slots = slots.ndim - 3, slots[..., 0, :]
+    indices = jnp.stack([lax.argmin(slots, 0, jnp.int32), slots.min(0)], -1)
+    axes = lax.ScatterDimensionNumbers(
+        update_window_dims=(rank, *range(rank + 2, new.ndim - 1)),
+        inserted_window_dims=(0, rank + 2),
+        scatter_dims_to_operand_dims=(0, rank + 2),
+        operand_batching_dims=tuple(range(1, rank + 1)),
+        scatter_indices_batching_dims=tuple(range(rank)),
+    )
+    return lax.scatter(stack, indices, new[0], axes, mode="drop")

@@ -6,31 +6,9 @@ from flax import serialization
 
 import jattn
 from jattn import KVCache, masks
+from tests.cache.support import BEHIND, K, Q, V, decode, empty, full, in_calls, temporaries
 from tests.support import oracle
 from tests.support.problems import normal
-
-Q, K, V = normal(0, 3, 4, 13, 6), normal(1, 3, 2, 13, 6), normal(2, 3, 2, 13, 5)
-BEHIND = np.arange(13)[:, None] - np.arange(13)
-
-
-def empty(capacity, batch=3, **options):
-    return KVCache.create(batch=batch, capacity=capacity, num_kv_heads=2, d_k=6, d_v=5, **options)
-
-
-def decode(cache, start, end, *lengths, fn=jattn.decode, **options):
-    return fn(*(x[:, :, start:end] for x in (Q, K, V)), cache, *lengths, **options)
-
-
-def full(allowed, **options):
-    return oracle.attention(Q, K, V, allowed=allowed, **options)[0]
-
-
-def in_calls(cache, ends, **options):
-    outputs = []
-    for start, end in zip((0, *ends), ends, strict=False):
-        output, cache = decode(cache, start, end, **options)
-        outputs.append(output)
-    return np.concatenate(outputs, 2)
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -45,7 +23,7 @@ def test_a_prefix_is_opened(window):
     oracle.assert_close(in_calls(cache, (5, 6, 13), mask=spelled_out), full(allowed))
 
 
-def test_a_prefix_beyond_the_tokens_is_loud():
+def test_a_prefix_beyond_the_tokens_overflows():
     mask = masks.prefix_lm(np.array([4, 5, 5])) & masks.window(9, None)
     with pytest.raises(ValueError, match="whole prefix in one call"):
         decode(empty(13), 0, 4, mask=mask)
@@ -79,7 +57,7 @@ def test_bias_sinks_scale_and_lse():
     np.testing.assert_allclose(lse, np.where(real, wanted, -np.inf), atol=1e-5)
 
 
-def test_a_rewind_too_far_is_loud_however_many_calls_it_took():
+def test_a_rewind_too_far_overflows_however_many_calls_it_took():
     _, cache = decode(empty(6, window=4), 0, 9)
     back = cache.rewind(1).rewind(np.array([1, 0, 1]))
     output, _ = decode(back.rewind(np.array([0, 1, 0])), 7, 9)
@@ -91,7 +69,7 @@ def test_a_rewind_too_far_is_loud_however_many_calls_it_took():
     assert cache.rewind(9).lengths.tolist() == [0, 0, 0]
 
 
-def test_the_last_position_is_loud():
+def test_the_last_position_overflows():
     _, cache = decode(empty(4, window=3), 0, 8)
     cache = cache.replace(lengths=cache.lengths + np.array([0, 2**31 - 12, 2**31 - 16], "i4"))
     output, cache = decode(cache, 8, 11)
@@ -102,7 +80,7 @@ def test_the_last_position_is_loud():
     assert cache.overflowed.tolist() == np.isnan(output).any((1, 2, 3)).tolist() == [0, 1, 0]
 
 
-def test_traced_indices_out_of_range_are_loud():
+def test_traced_indices_out_of_range_overflow():
     reordered = jax.jit(KVCache.reorder)(empty(4), np.array([2, 3, -1, 0]))
     assert reordered.overflowed.tolist() == [False, True, True, False]
     assert jax.jit(KVCache.insert)(empty(4), 3, empty(4, 1)).overflowed.tolist() == [0, 0, 1]
@@ -131,14 +109,6 @@ def test_a_float_cache_has_the_releases_leaves():
     """Orbax checkpoints and trees of shardings must match them exactly."""
     leaves = jax.tree.leaves_with_path(empty(6, window=3, keep=1), is_leaf=lambda x: x is None)
     assert [path[0].name for path, _ in leaves] == ["k", "v", "lengths", "overflowed"]
-
-
-def temporaries(step, **options):
-    if jax.default_backend() != "cpu":
-        pytest.skip("the figures are those of XLA on a CPU")
-    cache = jax.eval_shape(lambda: KVCache.create(num_kv_heads=2, d_k=64, **options))
-    compiled = jax.jit(step, donate_argnums=0).lower(cache, normal(0, 3, 2, 1, 64)).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize("backend", ["auto", "tiled"])
