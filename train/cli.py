@@ -27,13 +27,13 @@ def main(argv: list[str] | None = None) -> int:
     try:
         args = _parser().parse_args(argv)
         _check_cluster_options(args)
-        asked = _asked_settings(args)
+        requested = _requested_settings(args)
         # JAX takes seconds to import, so help and most mistakes are answered without it.
         from train.manage import cluster, session
 
         if args.distributed or args.coordinator:
             cluster.join(args.coordinator, args.num_processes, args.process_id, args.join_timeout)
-        return session.run(asked, args.workdir, args.resume)
+        return session.run(requested, args.workdir, args.resume)
     except TrainError as error:
         message = str(error)
     except OSError as error:
@@ -139,13 +139,13 @@ def _check_cluster_options(args: argparse.Namespace) -> None:
         )
 
 
-def _asked_settings(args: argparse.Namespace) -> dict[str, Any]:
-    asked = {}
+def _requested_settings(args: argparse.Namespace) -> dict[str, Any]:
+    requested = {}
     if args.config is not None:
-        asked = config_files.read_settings(config_files.find(args.config))
+        requested = config_files.read_settings(config_files.find(args.config))
     elif not args.resume:
-        asked = config_files.read_settings(config_files.shipped()[_DEFAULT_CONFIG])
-    asked |= config_files.parse_overrides(args.set)
+        requested = config_files.read_settings(config_files.shipped()[_DEFAULT_CONFIG])
+    requested |= config_files.parse_overrides(args.set)
     if not args.resume:
-        Config(**asked)  # checks the settings against each other
-    return asked
+        Config(**requested)  # checks the settings against each other
+    return requested

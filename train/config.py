@@ -10,6 +10,7 @@ from train.errors import TrainError
 MAX_PARAMETERS = 4 * 10**9
 MAX_TOKENS = 2**25  # in one batch, and in the evaluation set
 _MIN_PROMPTS = 256  # with fewer, a toy task cannot be split into seen and unseen prompts
+_BACKENDS = ("auto", "reference", "tiled", "native", "cudnn", "mosaic", "splash")
 
 # Changing one of these would make a saved run another model, or train it on its held-out data.
 FIXED_ON_RESUME = (
@@ -41,17 +42,7 @@ class Config:
     num_heads: int = _setting(2, "attention heads in each block", 1, 512)
     positions: str = _setting("learned", "how tokens know their place", "learned", "rope")
     dtype: str = _setting("float32", "type of the activations", "float32", "bfloat16")
-    backend: str = _setting(
-        "auto",
-        "jattn's backend",
-        "auto",
-        "reference",
-        "tiled",
-        "native",
-        "cudnn",
-        "mosaic",
-        "splash",
-    )
+    backend: str | tuple[str, ...] = _setting("auto", "what computes attention", *_BACKENDS)
 
     steps: int = _setting(1000, "optimizer steps in all", 1, 10**9)
     batch_size: int = _setting(32, "sequences in a step, over all devices", 1, 2**20)
@@ -129,6 +120,8 @@ SETTINGS = {field.name: field for field in dataclasses.fields(Config)}
 
 def allowed_values(key: str) -> str:
     kind, allowed = SETTINGS[key].type, SETTINGS[key].metadata["allowed"]
+    if key == "backend":
+        return f"one of {', '.join(allowed)}, or a list to try in turn, such as [mosaic,auto]"
     if kind is str:
         return "one of " + ", ".join(allowed) if allowed else "a path"
     if kind is int:
@@ -142,7 +135,13 @@ def clean_setting(key: str, value: Any) -> tuple[str, Any]:
     if name not in SETTINGS:
         raise TrainError(f"Unknown key {key!r}. {_suggestion(name)}")
     kind, allowed = SETTINGS[name].type, SETTINGS[name].metadata["allowed"]
-    if kind is not str:
+    if name == "backend":
+        # A TOML list, or its text from --set, where the shell may have removed the quotes.
+        parts = value if isinstance(value, list) else str(value).strip(" []()").split(",")
+        names = tuple(dict.fromkeys(str(part).strip(" '\"").lower() for part in parts))
+        if names and set(names) <= set(allowed):
+            return name, names if len(names) > 1 else names[0]
+    elif kind is not str:
         number = _number(value)
         if allowed[0] <= number <= allowed[1] and (kind is float or number.is_integer()):
             return name, number if kind is float else int(number)

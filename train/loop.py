@@ -1,8 +1,8 @@
 """The training loop.
 
 JAX queues a step and returns at once, so the host draws the next batch while the device works.
-Reading a loss would wait for the device. So the loop queues a stretch of steps, and only then
-pauses to read their losses.
+Reading a loss would wait for the device. So the loop queues a chunk of steps, and only then
+reads their losses.
 """
 
 import math
@@ -18,44 +18,46 @@ from train.config import Config
 from train.tasks import Batch, Task
 
 # A queued step cannot be taken back, so these bound the wait after Ctrl-C or a loss of NaN.
-STRETCH_SECONDS = 1.0
-STRETCH_STEPS = 20
+CHUNK_SECONDS = 1.0
+CHUNK_STEPS = 20
 
 
-class Pause(NamedTuple):
-    """Where training stands after a stretch."""
+class Progress(NamedTuple):
+    """Where training stands after a chunk."""
 
     step: int
-    state: steps.State  # valid until the loop goes on
+    state: steps.State  # donated to the next step, so use it before the loop continues
     metrics: dict[str, float]
     log: bool  # whether a row of metrics is due
     save: bool  # whether a checkpoint is due
-    signal: int  # the one that makes this pause the last, or 0
+    signal: int  # the one that ends training here, or 0
 
 
 class Diverged(Exception):
     """A loss is not finite."""
 
 
-def train(task: Task, state: steps.State, step: int, signal: Callable[[], int]) -> Iterator[Pause]:
+def train(
+    task: Task, state: steps.State, step: int, signal: Callable[[], int]
+) -> Iterator[Progress]:
     """Take the steps after `step`, until the last or until `signal()` is not 0 in some process."""
     config, held_out = task.config, task.evaluation_set()
-    state, stretch, stop = devices.replicate(state), 1, 0
+    state, chunk, stop = devices.replicate(state), 1, 0
 
     while step < config.steps and not stop:
         log_at = min(_next_multiple(step, config.eval_every), config.steps)
         save_at = min(_next_multiple(step, config.checkpoint_every), config.steps)
         began, losses = time.monotonic(), {}
-        for step in range(step + 1, min(step + stretch, log_at, save_at) + 1):  # noqa: B020
+        for step in range(step + 1, min(step + chunk, log_at, save_at) + 1):  # noqa: B020
             batch = devices.shard(task.training_batch(step), config.batch_size)
             state, losses[step] = steps.train_step(config, state, batch)
-            if signal() and jax.process_count() == 1:  # Several have to agree first.
+            if signal() and jax.process_count() == 1:  # Several processes must agree first.
                 break
 
         losses = jax.device_get(losses)
         for at, loss in losses.items():
             _check_finite(at, {"loss": float(loss)})
-        stop, stretch = _agree(signal(), (time.monotonic() - began) / len(losses))
+        stop, chunk = _agree_across_processes(signal(), (time.monotonic() - began) / len(losses))
 
         metrics = {"loss": float(losses[step])}
         log, save = step == log_at, step == save_at or bool(stop)
@@ -63,7 +65,7 @@ def train(task: Task, state: steps.State, step: int, signal: Callable[[], int]) 
             # Also before saving: this step's loss says nothing of the weights that it led to.
             metrics |= evaluate(config, state.params, held_out)
             _check_finite(step, metrics)
-        yield Pause(step, state, metrics, log, save, stop)
+        yield Progress(step, state, metrics, log, save, stop)
 
 
 def evaluate(config: Config, params: Any, held_out: Batch) -> dict[str, float]:
@@ -79,10 +81,10 @@ def _next_multiple(step: int, period: int) -> int:
     return (step // period + 1) * period
 
 
-def _agree(signal: int, seconds_per_step: float) -> tuple[int, int]:
-    """The signal to stop for and the next stretch's length, the same in every process."""
-    stretch = int(np.clip(STRETCH_SECONDS / max(seconds_per_step, 1e-9), 1, STRETCH_STEPS))
-    votes = np.array([vote.split() for vote in devices.gather(f"{signal} {stretch}")], int)
+def _agree_across_processes(signal: int, seconds_per_step: float) -> tuple[int, int]:
+    """The signal to stop for and the next chunk's length, the same in every process."""
+    chunk = int(np.clip(CHUNK_SECONDS / max(seconds_per_step, 1e-9), 1, CHUNK_STEPS))
+    votes = np.array([vote.split() for vote in devices.gather(f"{signal} {chunk}")], int)
     return int(votes[:, 0].max()), int(votes[:, 1].min())
 
 

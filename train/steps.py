@@ -90,7 +90,8 @@ def generate(
     config: Config, params: Any, batch: Batch, prompt_length: int, temperature: float
 ) -> jax.Array:
     """The batch's tokens, with the model's own choice in place of each scored one."""
-    if config.backend in ("cudnn", "splash"):  # neither takes a single query
+    names = {config.backend} if isinstance(config.backend, str) else set(config.backend)
+    if names & {"cudnn", "splash"}:  # neither takes a single query
         config = dataclasses.replace(config, backend="auto")
     decode = functools.partial(Transformer(config).apply, {"params": params})
 

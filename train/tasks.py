@@ -29,21 +29,21 @@ class Task(abc.ABC):
         self.config = config
 
     @abc.abstractmethod
-    def draw(self, rng: np.random.Generator, size: int, held_out: bool) -> Batch: ...
+    def random_batch(self, rng: np.random.Generator, size: int, held_out: bool) -> Batch: ...
 
     @abc.abstractmethod
-    def spell(self, tokens: np.ndarray) -> str: ...
+    def to_text(self, tokens: np.ndarray) -> str: ...
 
     def training_batch(self, step: int) -> Batch:
         rng = np.random.default_rng([self.config.seed, step])
-        return self.draw(rng, self.config.batch_size, held_out=False)
+        return self.random_batch(rng, self.config.batch_size, held_out=False)
 
     def evaluation_set(self) -> Batch:
-        return self.draw(np.random.default_rng(0), self.config.eval_size, held_out=True)
+        return self.random_batch(np.random.default_rng(0), self.config.eval_size, held_out=True)
 
     def samples(self, size: int) -> Batch:
         """Held-out sequences for the model to fill in where they are scored."""
-        return self.draw(np.random.default_rng(1), size, held_out=True)
+        return self.random_batch(np.random.default_rng(1), size, held_out=True)
 
 
 class ToyTask(Task):
@@ -53,7 +53,7 @@ class ToyTask(Task):
     def examples(self, rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Prompts and their answers, both [size, context / 2]."""
 
-    def draw(self, rng: np.random.Generator, size: int, held_out: bool) -> Batch:
+    def random_batch(self, rng: np.random.Generator, size: int, held_out: bool) -> Batch:
         rows: list[np.ndarray] = []
         separator = [self.config.vocabulary - 1]
         while len(rows) < size:
@@ -66,7 +66,7 @@ class ToyTask(Task):
     def scored(self, tokens: np.ndarray) -> np.ndarray:
         return np.indices(tokens.shape)[1] > self.config.context // 2
 
-    def spell(self, tokens: np.ndarray) -> str:
+    def to_text(self, tokens: np.ndarray) -> str:
         return " ".join(self._name(token) for token in tokens.tolist())
 
     def _name(self, token: int) -> str:
@@ -149,7 +149,7 @@ class Text(Task):
             self.note = f"{path} is not UTF-8, so its bytes are learned as they are."
         return self._copy.tell()
 
-    def draw(self, rng: np.random.Generator, size: int, held_out: bool) -> Batch:
+    def random_batch(self, rng: np.random.Generator, size: int, held_out: bool) -> Batch:
         first, end = (self._split, self._size) if held_out else (0, self._split)
         tokens = np.empty((size, self._window), np.int32)
         for row, start in enumerate(rng.integers(first, end - self._window + 1, size)):
@@ -161,18 +161,15 @@ class Text(Task):
         tokens = super().samples(size).tokens[:, : self._SAMPLE_BYTES]
         return Batch(tokens, np.indices(tokens.shape)[1] >= tokens.shape[1] // 2)
 
-    def spell(self, tokens: np.ndarray) -> str:
+    def to_text(self, tokens: np.ndarray) -> str:
         return tokens.astype(np.uint8).tobytes().decode(errors="backslashreplace")
 
 
+_TASKS: dict[str, type[Task]] = {"reverse": Reverse, "sort": Sort, "recall": Recall, "text": Text}
+
+
 def make_task(config: Config) -> Task:
-    kinds: dict[str, type[Task]] = {
-        "reverse": Reverse,
-        "sort": Sort,
-        "recall": Recall,
-        "text": Text,
-    }
-    return kinds[config.task](config)
+    return _TASKS[config.task](config)
 
 
 def frequency_loss(batch: Batch) -> float:

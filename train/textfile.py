@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,8 +45,4 @@ def read_chunks(path: Path, zero_padded: bool = False) -> Iterator[str]:
 
 def is_unicode(text: str) -> bool:
     """Whether `text` is free of the surrogate escapes that stand for undecodable bytes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
+    return not re.search("[\ud800-\udfff]", text)

@@ -34,9 +34,9 @@ def test_a_sharded_step_equals_one_device(backend, batch_size, tmp_path):
 
 def test_queued_steps_and_evaluations_finish_on_four_devices(monkeypatch):
     """Each holds a collective, and many are in flight at once."""
-    monkeypatch.setattr(loop, "STRETCH_SECONDS", math.inf)
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", math.inf)
     config = Config(d_model=6, num_layers=1, batch_size=4, steps=41, eval_size=400)
     start = jax.device_get(steps.initial_state(config))
-    pauses = list(loop.train(make_task(config), start, 0, lambda: 0))
-    assert [pause.step for pause in pauses] == [1, 21, 41]
-    assert pauses[-1].metrics["eval_loss"] < pauses[0].metrics["loss"]
+    reports = list(loop.train(make_task(config), start, 0, lambda: 0))
+    assert [progress.step for progress in reports] == [1, 21, 41]
+    assert reports[-1].metrics["eval_loss"] < reports[0].metrics["loss"]

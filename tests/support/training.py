@@ -6,7 +6,9 @@ from train import steps
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Every file's bytes, but for a run's lock, which filelock may or may not leave behind."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path: path.read_bytes() for path in files}
 
 
 def after_step(monkeypatch, number, change):

@@ -52,6 +52,20 @@ def test_a_relative_text_file_starts_where_it_was_written(tmp_path):
     assert config_files.parse_overrides(["text_file=a=1"]) == {"text_file": str(Path.cwd() / "a=1")}
 
 
+@pytest.mark.parametrize(
+    "text", ['["mosaic", "auto"]', "[mosaic,auto]", "Mosaic, auto", "('mosaic', 'auto')"]
+)
+def test_backends_can_be_a_list(tmp_path, text):
+    (tmp_path / "a.toml").write_text('backend = ["mosaic", "auto"]')
+    from_file = config_files.read_settings(tmp_path / "a.toml")
+    assert (
+        config_files.parse_overrides([f"backend={text}"])
+        == from_file
+        == {"backend": ("mosaic", "auto")}
+    )
+    assert config_files.parse_overrides(["backend=[tiled]"]) == {"backend": "tiled"}
+
+
 def test_a_saved_config_reads_back(tmp_path):
     config = Config(task="text", text_file=str(tmp_path / 'a "b"\\c\t😀'), learning_rate=1e-7)
     path = tmp_path / "config.toml"
@@ -80,6 +94,8 @@ def test_a_saved_config_reads_back(tmp_path):
         ("--set length=100000 batch_size=1000", "Lower batch_size"),
         ("--set d_model=1024 num_layers=256 batch_size=1000000", "GiB on each device"),
         ("--set backend=cudnn", "cudnn"),
+        ("--set backend=cudnn,splash", "not splash"),
+        ("--set backend=[mosaic,atuo]", "backend must be one of"),
         ("--set text_file=a.txt", "--config text"),
         ("--config text", "--set text_file=PATH"),
         ("--config text --set text_file=absent.txt", "absent.txt: No such file"),
@@ -109,6 +125,8 @@ def test_a_mistake_gets_one_line_before_any_work(refusal, tmp_path, arguments, c
         (b"", "no settings"),
         (b"steps = true", "but is True"),
         (b"steps = [1]", "but is [1]"),
+        (b"backend = []", "backend must be"),
+        (b"backend = [['auto']]", "backend must be"),
         (b"steps = 1\nSteps = 2", "steps twice"),
         (b"[model]\nd_model = 8", "keys of [model]"),
         (b"[run]\nsteps = 8", "keys of [run]"),

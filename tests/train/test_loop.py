@@ -16,9 +16,9 @@ SELDOM = ["eval_every=8", "checkpoint_every=8"]
 
 
 @pytest.fixture
-def long_stretches(monkeypatch):
+def long_chunks(monkeypatch):
     """However busy this machine is."""
-    monkeypatch.setattr(loop, "STRETCH_SECONDS", math.inf)
+    monkeypatch.setattr(loop, "CHUNK_SECONDS", math.inf)
 
 
 def events_of(monkeypatch, seconds_per_step, **settings):
@@ -54,25 +54,23 @@ def events_of(monkeypatch, seconds_per_step, **settings):
 
 
 @pytest.mark.parametrize(
-    ("seconds_per_step", "stretches"),
+    ("seconds_per_step", "chunks"),
     [(0.001, [1, 20, 9, 15, 5]), (1 / 8, [1, 8, 8, 8, 5, 8, 7, 5]), (3, [1] * 50)],
 )
-def test_steps_are_queued_in_stretches_with_no_read_between(
-    monkeypatch, seconds_per_step, stretches
-):
+def test_steps_are_queued_in_chunks_with_no_read_between(monkeypatch, seconds_per_step, chunks):
     events = events_of(monkeypatch, seconds_per_step, steps=50, eval_every=30, checkpoint_every=45)
-    assert [count for name, count in events if name == "step"] == stretches
+    assert [count for name, count in events if name == "step"] == chunks
     assert [count for name, count in events if name == "evaluate"] == [3, 3, 3]
 
 
-@pytest.mark.usefixtures("long_stretches")
-def test_stretches_leave_the_losses_as_they_are(command, tiny, unbroken, metrics, tmp_path):
+@pytest.mark.usefixtures("long_chunks")
+def test_chunks_leave_the_losses_as_they_are(command, tiny, unbroken, metrics, tmp_path):
     assert command(*tiny, *SELDOM, "--workdir", "run").status == 0
     assert metrics(tmp_path / "run") == metrics(unbroken)[-1:]
 
 
-@pytest.mark.usefixtures("long_stretches")
-def test_a_signal_cuts_a_stretch_short(command, tiny, unbroken, metrics, monkeypatch, tmp_path):
+@pytest.mark.usefixtures("long_chunks")
+def test_a_signal_cuts_a_chunk_short(command, tiny, unbroken, metrics, monkeypatch, tmp_path):
     after_step(monkeypatch, 3, lambda *result: signal.raise_signal(signal.SIGINT) or result)
     stopped = command(*tiny, *SELDOM, "--workdir", "run")
     assert stopped.status == 130 and "saved at step 3" in stopped.out
@@ -81,8 +79,8 @@ def test_a_signal_cuts_a_stretch_short(command, tiny, unbroken, metrics, monkeyp
     assert metrics(tmp_path / "run") == metrics(unbroken)[-1:]
 
 
-@pytest.mark.usefixtures("long_stretches")
-def test_one_bad_loss_inside_a_stretch_is_found(refusal, tiny, monkeypatch, tmp_path):
+@pytest.mark.usefixtures("long_chunks")
+def test_one_bad_loss_inside_a_chunk_is_found(refusal, tiny, monkeypatch, tmp_path):
     after_step(monkeypatch, 4, lambda state, loss: (state, loss * np.nan))
     line = refusal(*tiny, *SELDOM, "--workdir", "run")
     assert "The loss is nan at step 4" in line and "Nothing was saved" in line

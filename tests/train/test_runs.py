@@ -3,11 +3,13 @@ import os
 import shutil
 import signal
 import sys
+import tarfile
 import tomllib
 from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from tests.support.training import after_step, contents
@@ -22,7 +24,7 @@ def names(folder):
 
 def test_a_run_leaves_its_config_metrics_and_checkpoints(unbroken, metrics):
     config = tomllib.loads((unbroken / "config.toml").read_text())
-    assert (config["d_model"], config["seed"], config["run"]["format_version"]) == (8, 0, 1)
+    assert (config["d_model"], config["seed"], config["run"]["format_version"]) == (8, 0, 2)
     rows = metrics(unbroken)
     assert [row["step"] for row in rows] == list(range(1, 9))
     assert set(rows[0]) == {"step", "loss", "eval_loss", "eval_accuracy"}
@@ -47,7 +49,15 @@ def test_nothing_is_overwritten(refusal, tiny, saved, tmp_path):
     assert "not a local folder" in refusal(*tiny, "--workdir", saved / "config.toml")
     with RunFolder(saved).locked():
         assert "Another command" in refusal("--resume", "--workdir", saved)
-    assert contents(tmp_path) == before
+    assert contents(tmp_path) == before and not (tmp_path / ".lock").exists()
+
+
+def test_a_file_system_that_cannot_lock_still_trains(command, saved, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
+    assert command("--resume", "--workdir", saved).status == 0
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -79,11 +89,11 @@ def cut_files(checkpoint):
 
 
 def lose_an_array(checkpoint):
-    (checkpoint / "state.params.logits.kernel/0.0").unlink()
+    (checkpoint / "default/state.params.logits.kernel/0.0").unlink()
 
 
 def flip_a_bit(checkpoint):
-    path = checkpoint / "state.params.logits.kernel/0.0"
+    path = checkpoint / "default/state.params.logits.kernel/0.0"
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
@@ -96,6 +106,54 @@ def test_a_damaged_checkpoint_is_set_aside(command, saved, unbroken, metrics, da
     assert "8 is damaged" in resumed.out and "Resuming from step 6" in resumed.out
     assert metrics(saved) == metrics(unbroken)
     assert names(saved / "checkpoints") == ["4", "6", "8", "8.damaged"]
+
+
+def fail_once(monkeypatch, error):
+    """Make the first read of step 8 fail."""
+    real, errors = ocp.StandardCheckpointHandler.restore, [error]
+
+    def restore(self, directory, **options):
+        if directory.parent.name == "8" and errors:
+            raise errors.pop()
+        return real(self, directory, **options)
+
+    monkeypatch.setattr(ocp.StandardCheckpointHandler, "restore", restore)
+
+
+def wrapped(cause):
+    error = Exception("Encountered error while reading array")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (OSError(errno.EIO, "Input/output error"), "Input/output error"),
+        (wrapped(MemoryError()), "MemoryError"),
+        (RuntimeError("can't start new thread"), "new thread"),
+    ],
+)
+def test_a_passing_error_is_not_taken_for_damage(refusal, saved, monkeypatch, error, reason):
+    fail_once(monkeypatch, error)
+    before = contents(saved)
+    line = refusal("--resume", "--workdir", saved)
+    assert reason in line and "--resume again" in line
+    assert contents(saved) == before
+
+
+def test_an_array_that_the_system_cannot_open_is_not_damaged(refusal, saved):
+    path = saved / "checkpoints/8/default/state.params.logits.kernel/0.0"
+    path.unlink()
+    path.symlink_to(path.name)  # unlike a lack of permission, this stops root too
+    assert os.strerror(errno.ELOOP) in refusal("--resume", "--workdir", saved)
+    assert names(saved / "checkpoints") == ["4", "6", "8"]
+
+
+def test_a_file_that_seems_missing_once_is_read_again(command, saved, monkeypatch):
+    fail_once(monkeypatch, FileNotFoundError("File not found"))
+    assert "Resuming from step 8" in command("--resume", "--workdir", saved).out
+    assert names(saved / "checkpoints") == ["4", "6", "8"]
 
 
 def test_with_no_sound_checkpoint_nothing_is_touched(refusal, saved):
@@ -166,8 +224,37 @@ def test_a_config_that_does_not_fit_is_named(refusal, saved, arguments, cause):
 
 
 def test_a_later_format_is_refused(refusal, saved):
-    (saved / "config.toml").write_text("new_key = 1\n[run]\nformat_version = 2")
-    assert "format_version 2" in refusal("--resume", "--workdir", saved)
+    (saved / "config.toml").write_text("new_key = 1\n[run]\nformat_version = 3")
+    assert "format_version 3" in refusal("--resume", "--workdir", saved)
+
+
+@pytest.mark.parametrize("release", ["1bca73d", "e0e68d9"])
+def test_a_released_run_resumes_to_the_releases_metrics(command, metrics, tmp_path, release):
+    """Each fixture is that release's unbroken run, with only the checkpoint of step 2 kept.
+
+    Never make them again: they stand for the runs that users have.
+    """
+    folder = tmp_path / "run"
+    with tarfile.open(Path(__file__).with_name(f"run-{release}.tar.xz")) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+    released = metrics(folder)
+    assert "Resuming from step 2 of 8" in command("--resume", "--workdir", folder).out
+    # Processors and backends round differently.
+    assert metrics(folder) == [pytest.approx(row, rel=1e-6) for row in released]
+    assert names(folder / "checkpoints") == ["4", "6", "8"]
+
+
+def test_a_resumed_run_can_try_several_backends(command, saved, unbroken, metrics):
+    shutil.rmtree(saved / "checkpoints/8")
+    resumed = command("--resume", "--workdir", saved, "--set", "backend=[mosaic, auto]")
+    assert "backend from 'auto' to ('mosaic', 'auto')" in resumed.out
+    assert metrics(saved) == metrics(unbroken)
+    assert tomllib.loads((saved / "config.toml").read_text())["backend"] == ["mosaic", "auto"]
+    assert (
+        "Changing"
+        not in command("--resume", "--workdir", saved, "--set", "backend=mosaic,auto").out
+    )
 
 
 def test_a_run_saved_in_format_1_opens_and_goes_on(command, metrics, tmp_path):
@@ -220,4 +307,8 @@ def test_a_terminal_gets_a_bar_and_unchanged_text(capsys, monkeypatch):
 def test_a_kill_during_the_trial_save_does_not_block_the_folder(command, tiny, tmp_path):
     (tmp_path / "run #1?/trial.unfinished/0").mkdir(parents=True)
     assert command(*tiny, "--workdir", "run #1?").status == 0
-    assert names(tmp_path / "run #1?") == ["checkpoints", "config.toml", "metrics.jsonl"]
+    assert set(names(tmp_path / "run #1?")) - {".lock"} == {
+        "checkpoints",
+        "config.toml",
+        "metrics.jsonl",
+    }

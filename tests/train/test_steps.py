@@ -131,7 +131,7 @@ def test_every_step_traces_in_the_strict_modes(settings, x64):
         assert steps.generate.eval_shape(config, state.params, batch, 2, 0.7).shape == shape
 
 
-@pytest.mark.parametrize("backend", ["cudnn", "splash"])
+@pytest.mark.parametrize("backend", ["cudnn", "splash", ("cudnn", "splash")])
 def test_a_backend_that_cannot_decode_still_gives_samples(backend):
     config = Config(num_layers=1, **SIZES, backend=backend)
     shape = (config.batch_size, config.context + 1)

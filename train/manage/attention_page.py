@@ -22,7 +22,7 @@ def sample_weights(params: Any, task: Task) -> tuple[list[str], list[np.ndarray]
     )
     blocks = [sown["intermediates"][f"block_{index}"] for index in range(task.config.num_layers)]
     weights = [np.asarray(each["attention"]["attention_weights"][0], np.float32) for each in blocks]
-    return [task.spell(token) for token in tokens[:, None]], weights
+    return [task.to_text(token) for token in tokens[:, None]], weights
 
 
 def write_page(tokens: list[str], weights: list[np.ndarray], folder: Path) -> None:

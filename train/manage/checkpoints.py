@@ -1,9 +1,9 @@
 """Orbax checkpoints, one folder a step. They hold host arrays, so any devices can resume them."""
 
 import contextlib
-import errno
 import logging
 import os
+import re
 import shutil
 import sys
 import time
@@ -21,84 +21,85 @@ from train.errors import TrainError
 from train.manage import display
 
 KEPT = 3
-_LONGEST_NAME = 80  # of an array, with room to spare: each becomes a folder
-_UNFINISHED = "*.orbax-checkpoint-tmp*"
+_SYSTEM_ERRORS = (OSError, MemoryError, RuntimeError)  # these say nothing about a checkpoint
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Orbax gives a checkpoint its plain number only once all of it is written."""
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+    with _manager(folder) as manager:
+        return sorted(manager.all_steps())
 
 
-def check_usable(run: Path, scratch: Path) -> None:
+def check_usable(scratch: Path) -> None:
     """Save and restore a trial in `scratch`, since Orbax takes fewer paths than the system does."""
-    path = str(scratch.resolve())
-    if os.sep == "/" and "\\" in path:  # A trial would scatter files outside the run.
-        cause = "Orbax reads the backslash in its full path as a /"
-    elif not textfile.is_unicode(path):
-        cause = "its full path is not UTF-8"
-    else:
-        trial = {"x" * _LONGEST_NAME: np.arange(2)}
+    trial, path = {"x" * 80: np.arange(2)}, str(scratch.resolve())  # longer than any array's name
+    try:
+        if (os.sep == "/" and "\\" in path) or not textfile.is_unicode(path):
+            raise ValueError("a full path that has a backslash or is not UTF-8")
         shutil.rmtree(scratch, ignore_errors=True)
-        try:
-            _save(scratch / "0", trial)
-            _restore(scratch / "0", trial)
-            return
-        except Exception as error:
-            cause = f"a trial failed with {_cause(error)}"
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    raise TrainError(
-        f"Checkpoints cannot be kept in {run.resolve()}: {cause}. Choose another --workdir, and "
-        "move the run there if there is one."
-    )
+        _save(scratch, 0, trial)
+        _restore(scratch, 0, trial)
+    except Exception as error:
+        raise TrainError(
+            f"Could not keep a checkpoint in {scratch.resolve().parent}: a trial failed with "
+            f"{_reason(error)}. If that lasts, choose another --workdir, and move any run there."
+        ) from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def save(folder: Path, step: int, state: Any) -> None:
     state = jax.device_get(state)
     try:
-        _save(folder / str(step), state)
+        _save(folder, step, state)
     except Exception as error:  # Orbax reports a full disk as one of several types.
-        _remove_unfinished(folder)
         raise TrainError(
-            f"Could not save step {step} in {folder}: {_cause(error)}. Earlier checkpoints are "
+            f"Could not save step {step} in {folder}: {_reason(error)}. Earlier checkpoints are "
             "intact: put this right, then continue with --resume."
         ) from error
-    for old in saved_steps(folder)[:-KEPT]:
-        shutil.rmtree(folder / str(old))
 
 
 def restore_newest(folder: Path, shapes: Any) -> tuple[int, Any]:
-    """The step and state of the newest checkpoint that is sound."""
+    """The step and state of the newest checkpoint that is not damaged."""
     for step in reversed(saved_steps(folder)):
-        try:
-            return step, _restore(folder / str(step), shapes)
-        except Exception as error:  # Damage can surface as any type.
-            display.say(f"Checkpoint {folder / str(step)} is damaged: {_cause(error)}.")
+        for _ in range(2):  # Orbax takes some passing errors for missing files. Damage repeats.
+            try:
+                return step, _restore(folder, step, shapes)
+            except Exception as error:
+                cause = _cause(error)
+            if isinstance(cause, _SYSTEM_ERRORS) and not isinstance(cause, FileNotFoundError):
+                raise TrainError(
+                    f"Could not read {folder / str(step)}: {_reason(cause)}. Nothing was changed: "
+                    "put this right, then try --resume again."
+                ) from cause
+        display.say(f"Checkpoint {folder / str(step)} is damaged: {_reason(cause)}.")
     raise TrainError(
         f"No checkpoint in {folder} can be read. Undo any edit to the run's config, put back a "
         "copy, or move that folder away to train again from step 0."
     )
 
 
-def clear_after(folder: Path, step: int) -> None:
-    """Make room for the steps after `step`, setting damaged checkpoints aside."""
-    _remove_unfinished(folder)
+def set_aside_after(folder: Path, step: int) -> None:
+    """Rename the damaged checkpoints that `restore_newest` skipped to reach `step`."""
     for later in saved_steps(folder):
         if later > step:
             shutil.rmtree(folder / f"{later}.damaged", ignore_errors=True)
             (folder / str(later)).rename(folder / f"{later}.damaged")
 
 
-def _save(path: Path, state: Any) -> None:
-    with _checkpointer() as orbax:
-        orbax.save(path.resolve(), {"state": state, "checksum": _checksum(state)})
+def _save(folder: Path, step: int, state: Any) -> None:
+    item = ocp.args.StandardSave({"state": state, "checksum": _checksum(state)})
+    with _manager(folder, writing=True) as manager:
+        manager.save(step, args=item, force=True)
 
 
-def _restore(path: Path, shapes: Any) -> Any:
+def _restore(folder: Path, step: int, shapes: Any) -> Any:
     template = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), shapes)
-    with _checkpointer() as orbax:
-        saved = orbax.restore(path.resolve(), {"state": template, "checksum": 0})
+    item = ocp.args.StandardRestore({"state": template, "checksum": 0})
+    with _manager(folder) as manager:
+        # The manager saves in STEP/default, and cannot restore format 1, which saved in STEP.
+        path = manager.directory / str(step)
+        path = path / "default" if "default" in os.listdir(path) else path
+        saved = ocp.StandardCheckpointHandler().restore(path, args=item)
     if saved["checksum"] != _checksum(saved["state"]):
         raise ValueError("its arrays do not match their checksum")
     if jax.tree.map(np.shape, saved["state"]) != jax.tree.map(np.shape, template):
@@ -107,16 +108,25 @@ def _restore(path: Path, shapes: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _checkpointer() -> Iterator[ocp.Checkpointer]:
+def _manager(folder: Path, writing: bool = False) -> Iterator[ocp.CheckpointManager]:
     """Orbax in this process alone, and failing quietly: the caller words the error."""
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # it logs tracebacks of what it raises
     index = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=KEPT,
+        create=writing,
+        cleanup_tmp_directories=writing,
+        enable_async_checkpointing=False,
+        lightweight_initialize=True,  # lists by name alone, so damaged checkpoints are listed too
+        multiprocessing_options=alone,
+    )
     # With OCDBT, Orbax silently writes an unreadable checkpoint if the path has [brackets].
     handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone, use_ocdbt=False)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # it logs tracebacks of what it raises
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
-        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
+        with ocp.CheckpointManager(folder.resolve(), options=options, item_handlers=handler) as it:
+            yield it
     except Exception:
         time.sleep(0.5)  # Transfers in flight outlive a failure, and each ends in a traceback.
         raise
@@ -132,13 +142,13 @@ def _checksum(state: Any) -> int:
     return checksum
 
 
-def _remove_unfinished(folder: Path) -> None:
-    for path in folder.glob(_UNFINISHED):
-        shutil.rmtree(path, ignore_errors=True)
+def _cause(error: BaseException) -> BaseException:
+    """The first error of a chain. Orbax's storage library spells an OSError as a ValueError."""
+    if code := re.search(r"os_error_code='(\d+)'", str(error)):
+        return OSError(int(code[1]), os.strerror(int(code[1])))
+    return _cause(error.__cause__) if error.__cause__ else error
 
 
-def _cause(error: Exception) -> str:
-    """The readable part of Orbax's message, which can run to pages."""
-    known = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS))
-    first_line = (str(error) or repr(error)).splitlines()[0][:120].rstrip(".")
-    return next((reason for reason in known if reason in str(error)), first_line)
+def _reason(error: BaseException) -> str:
+    """One line of a message that can run to pages."""
+    return (str(_cause(error)) or repr(error)).splitlines()[0][:120].rstrip(".")

@@ -29,24 +29,30 @@ def join(
         "each can reach process 0, and that they agree on its address and on their number. To "
         "wait longer, raise --join-timeout."
     )
+    # No exception can interrupt JAX's wait, so the time limit and Ctrl-C end the process.
+    timer = threading.Timer(seconds, exit_now, [late])
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    timer.start()
     try:
-        with _exiting_after(seconds, late):
-            if coordinator is None:
-                jax.distributed.initialize(initialization_timeout=seconds + _GRACE_SECONDS)
-            else:
-                jax.distributed.initialize(
-                    coordinator,
-                    num_processes,
-                    process_id,
-                    coordinator_bind_address=coordinator,  # JAX's default is every interface
-                    cluster_detection_method="deactivate",
-                    initialization_timeout=seconds + _GRACE_SECONDS,
-                )
+        if coordinator is None:
+            jax.distributed.initialize(initialization_timeout=seconds + _GRACE_SECONDS)
+        else:
+            jax.distributed.initialize(
+                coordinator,
+                num_processes,
+                process_id,
+                coordinator_bind_address=coordinator,  # JAX's default is every interface
+                cluster_detection_method="deactivate",
+                initialization_timeout=seconds + _GRACE_SECONDS,
+            )
     except (ValueError, RuntimeError) as error:
         raise TrainError(
             f"Could not join the other processes ({error}). Give each one --coordinator, "
             "--num-processes and its own --process-id."
         ) from error
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
 
 
 def _check_can_listen(coordinator: str) -> None:
@@ -63,20 +69,7 @@ def _check_can_listen(coordinator: str) -> None:
         ) from error
 
 
-@contextlib.contextmanager
-def _exiting_after(seconds: int, message: str) -> Iterator[None]:
-    """End the process at the time limit or on Ctrl-C: no exception can interrupt JAX's wait."""
-    timer = threading.Timer(seconds, abandon, [message])
-    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, handler)
-
-
-def abandon(message: str) -> NoReturn:
+def exit_now(message: str) -> NoReturn:
     """Fail at once. An ordinary exit would wait for the other processes, and then abort."""
     display.say_error(message)
     os._exit(1)

@@ -13,7 +13,7 @@ from train.config import Config, clean_setting
 from train.errors import TrainError
 
 MAX_CHARACTERS = 2**16
-RUN_TABLE = "run"  # facts about a run, not settings, so that a run's config can start another
+RUN_TABLE = "run"  # holds no settings, so that a saved config can start another run
 
 
 def shipped() -> dict[str, Path]:
@@ -57,7 +57,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_settings(path: Path) -> dict[str, Any]:
     """The file's checked settings. A relative text_file starts from the file's own folder."""
     table = read_toml(path)
-    if isinstance(facts := table.get(RUN_TABLE), dict) and "format_version" in facts:
+    if isinstance(metadata := table.get(RUN_TABLE), dict) and "format_version" in metadata:
         del table[RUN_TABLE]
     if not table:
         raise TrainError(f"{path} has no settings. Write lines such as steps = 100.")
@@ -98,9 +98,9 @@ def _with_absolute_text_file(settings: dict[str, Any], start: Path) -> dict[str,
     return settings | {"text_file": path}
 
 
-def to_toml(config: Config, facts: dict[str, Any]) -> str:
+def to_toml(config: Config, metadata: dict[str, Any]) -> str:
     def lines(table: dict[str, Any]) -> str:
-        # JSON spells strings and finite numbers as TOML does.
+        # JSON spells strings, finite numbers and lists as TOML does.
         return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in table.items())
 
-    return f"{lines(dataclasses.asdict(config))}\n[{RUN_TABLE}]\n{lines(facts)}"
+    return f"{lines(dataclasses.asdict(config))}\n[{RUN_TABLE}]\n{lines(metadata)}"

@@ -11,38 +11,40 @@ from train.manage.run_folder import RunFolder
 from train.tasks import Task
 
 
-def train_and_record(task: Task, state: steps.State, start: int, folder: RunFolder) -> loop.Pause:
-    """Take the steps after `start`, of which there is one at least, and return the last pause."""
+def train_and_record(
+    task: Task, state: steps.State, start: int, folder: RunFolder
+) -> loop.Progress:
+    """Train from step `start`, which must not be the last, and return the final progress."""
     total = task.config.steps
-    with _noting_signals() as received, display.progress_bar(start, total) as advance:
+    with _catching_signals() as received, display.progress_bar(start, total) as advance:
         try:
-            for pause in loop.train(task, state, start, received):
-                advance(pause.step, pause.metrics["loss"])
-                if pause.log or pause.save:
-                    _record(pause, total, folder)
+            for progress in loop.train(task, state, start, received):
+                advance(progress.step, progress.metrics["loss"])
+                if progress.log or progress.save:
+                    _record(progress, total, folder)
         except loop.Diverged as error:
             saved = checkpoints.saved_steps(folder.checkpoints)
             kept = f"The checkpoint of step {saved[-1]} is kept" if saved else "Nothing was saved"
             raise TrainError(
                 f"{error}, so training stopped. {kept}. Try --resume with a lower learning_rate."
             ) from error
-    return pause
+    return progress
 
 
-def _record(pause: loop.Pause, total: int, folder: RunFolder) -> None:
-    row = {"step": pause.step, **pause.metrics}
+def _record(progress: loop.Progress, total: int, folder: RunFolder) -> None:
+    row = {"step": progress.step, **progress.metrics}
     # The row goes first, so a checkpoint never lacks the rows before it.
     with cluster.failing_together():
-        if pause.log and cluster.is_leader():
+        if progress.log and cluster.is_leader():
             folder.append_metrics(row)
-        if pause.save and cluster.is_leader():
-            checkpoints.save(folder.checkpoints, pause.step, pause.state)
-    if pause.log:
+        if progress.save and cluster.is_leader():
+            checkpoints.save(folder.checkpoints, progress.step, progress.state)
+    if progress.log:
         display.say_metrics(row, total)
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[Callable[[], int]]:
+def _catching_signals() -> Iterator[Callable[[], int]]:
     """Yield a function that gives the first Ctrl-C or SIGTERM, or 0, so that the run can save."""
     received: list[int] = []
     before = {

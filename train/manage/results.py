@@ -26,7 +26,7 @@ def show_samples(params: Any, task: Task) -> None:
             ("predicted", predicted[scored]),
             ("expected", expected[scored]),
         ):
-            text = task.spell(tokens)
+            text = task.to_text(tokens)
             more = "..." if len(text) > _MAX_CHARACTERS else ""
             display.say(f"{name:<10}{text[:_MAX_CHARACTERS]}{more}")
     display.say()

@@ -5,18 +5,19 @@ import dataclasses
 import itertools
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from train.config import FIXED_ON_RESUME, Config
 from train.errors import TrainError
 from train.manage import checkpoints, config_files, display, metrics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RUNS = Path("runs")
-_TRIAL = "trial.unfinished"
+_TRIAL, _LOCK = "trial.unfinished", ".lock"
 
 
 class RunFolder:
@@ -62,68 +63,68 @@ class RunFolder:
             raise TrainError(
                 f"{self.path} already holds a run. Add --resume, or choose another --workdir."
             )
-        if set(self.path.iterdir()) - {_unfinished(self.config_file), self.path / _TRIAL}:
+        if set(os.listdir(self.path)) - {"config.toml.unfinished", _TRIAL, _LOCK}:
             raise TrainError(f"{self.path} is not empty. Choose a new or empty --workdir.")
 
     def check_usable(self) -> None:
         parent = self.checkpoints if self.checkpoints.is_dir() else self.path  # it may be a link
-        checkpoints.check_usable(self.path, parent / _TRIAL)
+        checkpoints.check_usable(parent / _TRIAL)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second command out. The system frees the lock however this one ends."""
-        with contextlib.ExitStack() as stack:
-            if sys.platform != "win32":
-                import fcntl
-
-                descriptor = os.open(self.path, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError as error:
-                    raise TrainError(f"Another command is training in {self.path}.") from error
-                except OSError:
-                    pass  # Some network file systems cannot lock a folder.
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        # Some network file systems cannot lock.
+        with contextlib.suppress(OSError, NotImplementedError):
+            try:
+                lock.acquire()
+            except filelock.Timeout as error:
+                raise TrainError(f"Another command is training in {self.path}.") from error
+        try:
             yield
+        finally:
+            lock.release()
+            if not self.config_file.exists():  # A refused folder is left as it was found.
+                (self.path / _LOCK).unlink(missing_ok=True)
 
-    def resumed_config(self, asked: dict[str, Any]) -> Config:
+    def resumed_config(self, requested: dict[str, Any]) -> Config:
         """The saved config with the changes asked for, if the saved state still fits them."""
-        if (version := self._facts().get("format_version")) != FORMAT_VERSION:
+        if (version := self._metadata().get("format_version")) not in (1, FORMAT_VERSION):
             raise TrainError(
-                f"{self.config_file} has format_version {version!r}, and this jattn reads "
+                f"{self.config_file} has format_version {version!r}, and this jattn reads 1 to "
                 f"{FORMAT_VERSION}. Resume it with the jattn that wrote it."
             )
         saved = Config(**config_files.read_settings(self.config_file))
         changes = {
             key: f"{key} from {getattr(saved, key)!r} to {value!r}"
-            for key, value in asked.items()
+            for key, value in requested.items()
             if value != getattr(saved, key)
         }
-        if misfits := [changes[key] for key in FIXED_ON_RESUME if key in changes]:
+        if forbidden := [changes[key] for key in FIXED_ON_RESUME if key in changes]:
             raise TrainError(
-                f"The run in {self.path} cannot change {', '.join(misfits)}. Resume without "
+                f"The run in {self.path} cannot change {', '.join(forbidden)}. Resume without "
                 "--config and these settings, or start a new run."
             )
         if changes:
             display.say(f"Changing {', '.join(changes.values())}.")
-        return dataclasses.replace(saved, **asked)
+        return dataclasses.replace(saved, **requested)
 
     def check_same_data(self, config: Config, checksum: int) -> None:
-        if checksum != self._facts().get("data_checksum"):
+        if checksum != self._metadata().get("data_checksum"):
             raise TrainError(
                 f"{config.text_file} is not the text that the run in {self.path} began with. "
                 "Name that one with --set text_file=PATH, or start a new run."
             )
 
-    def _facts(self) -> dict[str, Any]:
-        facts = config_files.read_toml(self.config_file).get(config_files.RUN_TABLE)
-        return facts if isinstance(facts, dict) else {}
+    def _metadata(self) -> dict[str, Any]:
+        metadata = config_files.read_toml(self.config_file).get(config_files.RUN_TABLE)
+        return metadata if isinstance(metadata, dict) else {}
 
     def begin(self, config: Config, data_checksum: int, step: int) -> None:
         """Record the config, and drop the rows after `step`, which are about to be redone."""
         rows = [row for row in metrics.read(self.metrics_file) if row.step <= step]
-        facts = {"format_version": FORMAT_VERSION, "data_checksum": data_checksum}
-        _replace(self.config_file, config_files.to_toml(config, facts))
+        metadata = {"format_version": FORMAT_VERSION, "data_checksum": data_checksum}
+        _replace(self.config_file, config_files.to_toml(config, metadata))
         _replace(self.metrics_file, "".join(row.line + "\n" for row in rows))
         self.checkpoints.mkdir(exist_ok=True)
 
@@ -140,13 +141,10 @@ def _make_numbered(task: str) -> Path:
             return path
 
 
-def _unfinished(path: Path) -> Path:
-    return path.with_name(path.name + ".unfinished")
-
-
 def _replace(path: Path, text: str) -> None:
-    _write(_unfinished(path), "w", text)
-    _unfinished(path).replace(path)
+    unfinished = path.with_name(path.name + ".unfinished")
+    _write(unfinished, "w", text)
+    unfinished.replace(path)
 
 
 def _write(path: Path, mode: str, text: str) -> None:

@@ -20,23 +20,23 @@ from train.manage.run_folder import RunFolder
 from train.tasks import Task, frequency_loss, make_task
 
 
-def run(asked: dict[str, Any], workdir: Path | None, resume: bool) -> int:
+def run(requested: dict[str, Any], workdir: Path | None, resume: bool) -> int:
     """Return the exit status."""
     began = time.monotonic()
-    with _wording_device_errors(), contextlib.ExitStack() as stack:
+    with _explaining_device_errors(), contextlib.ExitStack() as stack:
         if not cluster.is_leader():
             nowhere = stack.enter_context(open(os.devnull, "w"))
             stack.enter_context(contextlib.redirect_stdout(nowhere))
         with cluster.failing_together():
-            folder, task = (_reopen if resume else _create)(asked, workdir, stack)
+            folder, task = (_reopen if resume else _create)(requested, workdir, stack)
             start, state = _starting_point(task.config, folder, resume)
         _check_processes_agree(task, start)
         with cluster.failing_together():
             if cluster.is_leader():
                 folder.begin(task.config, task.checksum, start)
-                checkpoints.clear_after(folder.checkpoints, start)
+                checkpoints.set_aside_after(folder.checkpoints, start)
 
-        _introduce(task, state, start, folder)
+        _print_summary(task, state, start, folder)
         if start < task.config.steps:
             last = recording.train_and_record(task, state, start, folder)
             if last.signal:
@@ -55,7 +55,7 @@ def run(asked: dict[str, Any], workdir: Path | None, resume: bool) -> int:
 
 
 @contextlib.contextmanager
-def _wording_device_errors() -> Iterator[None]:
+def _explaining_device_errors() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -70,14 +70,14 @@ def _wording_device_errors() -> Iterator[None]:
         else:
             raise
         if jax.process_count() > 1:
-            cluster.abandon(message)
+            cluster.exit_now(message)
         raise TrainError(message) from error
 
 
 def _create(
-    asked: dict[str, Any], workdir: Path | None, stack: contextlib.ExitStack
+    requested: dict[str, Any], workdir: Path | None, stack: contextlib.ExitStack
 ) -> tuple[RunFolder, Task]:
-    task = _checked_task(Config(**asked))
+    task = _checked_task(Config(**requested))
     if not cluster.is_leader():
         return RunFolder(workdir or Path()), task
     folder = stack.enter_context(RunFolder.created(workdir, task.config.task))
@@ -88,13 +88,13 @@ def _create(
 
 
 def _reopen(
-    asked: dict[str, Any], workdir: Path | None, stack: contextlib.ExitStack
+    requested: dict[str, Any], workdir: Path | None, stack: contextlib.ExitStack
 ) -> tuple[RunFolder, Task]:
-    folder = RunFolder.find(workdir, asked.get("task", "*"))
+    folder = RunFolder.find(workdir, requested.get("task", "*"))
     if cluster.is_leader():
         stack.enter_context(folder.locked())
         folder.check_usable()
-    task = _checked_task(folder.resumed_config(asked))
+    task = _checked_task(folder.resumed_config(requested))
     folder.check_same_data(task.config, task.checksum)
     return folder, task
 
@@ -117,19 +117,16 @@ def _starting_point(config: Config, folder: RunFolder, resume: bool) -> tuple[in
 
 def _check_processes_agree(task: Task, start: int) -> None:
     settings = dataclasses.asdict(task.config) | {"text_file": task.checksum, "checkpoint": start}
-    gathered = [
-        message.split() for message in devices.gather(" ".join(map(str, settings.values())))
-    ]
-    if differing := [
-        key for key, *values in zip(settings, *gathered, strict=True) if len(set(values)) > 1
-    ]:
+    mine = " ".join(str(value).replace(" ", "") for value in settings.values())
+    columns = zip(settings, *map(str.split, devices.gather(mine)), strict=True)
+    if differing := [key for key, *values in columns if len(set(values)) > 1]:
         raise TrainError(
             f"The processes differ in {', '.join(differing)}. Give each the same settings and "
             "text, and to resume, the same run folder."
         )
 
 
-def _introduce(task: Task, state: steps.State, start: int, folder: RunFolder) -> None:
+def _print_summary(task: Task, state: steps.State, start: int, folder: RunFolder) -> None:
     config = task.config
     parameters = sum(array.size for array in jax.tree.leaves(state.params))
     display.say(f"Task {config.task} on {devices.describe()}, in {folder.path}")
