@@ -1,4 +1,4 @@
-"""Times jattn and its peers in turn, after checking that their results agree."""
+"""Times jattn and its peers, after checking that their results agree."""
 
 import argparse
 import importlib.metadata
@@ -7,11 +7,11 @@ import os
 import platform
 import re
 import statistics
+import subprocess
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import jax
 
 from benchmarks.accelerator import ACCELERATOR_SUITES
 from benchmarks.costs import features, growth, reading
@@ -23,7 +23,7 @@ from jattn._backends.native import library
 
 CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer)
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
-ROW = "{:<42}{:<18}{:<24}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
+ROW = "{:<48}{:<18}{:<32}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -50,12 +50,18 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
+def device_kind() -> str:
+    """Asked in a child, as this process must leave a TPU free for the contenders' own."""
+    ask = "import jax; print(jax.devices()[0].device_kind)"
+    return subprocess.check_output([sys.executable, "-c", ask], text=True).strip()
+
+
 def machine() -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
     installed = {each.name: each.version for each in importlib.metadata.distributions()}
     return {
-        "device": jax.devices()[0].device_kind,
+        "device": device_kind(),
         "processor": model[1] if model else platform.machine(),
         "cores": os.cpu_count(),
         "kernel": library.missing() or os.environ.get("JATTN_ISA") or library.instruction_sets()[0],
@@ -85,30 +91,37 @@ def print_race(results: list[Result], rate_unit: float) -> None:
         print(row.rstrip(), flush=True)
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> int:
     args = parse(argv)
-    on_cpu = jax.default_backend() == "cpu"
-    default = [each.__name__ for each in CPU_SUITES] if on_cpu else ["accelerator"]
     bench = Bench(args.rounds, args.small, args.without)
-    report = {"machine": machine(), "skipped": bench.skipped, "suites": {}}
+    report = {"machine": machine(), "skipped": bench.skipped, "failed": bench.failed, "suites": {}}
+    on_cpu = report["machine"]["device"] == "cpu"
+    default = [each.__name__ for each in CPU_SUITES] if on_cpu else ["accelerator"]
+
+    def save() -> None:
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=1, default=asdict) + "\n")
+
     print(", ".join(f"{key} {value}" for key, value in report["machine"].items() if value))
     rate, rate_unit = ("GFLOP/s", 1) if on_cpu else ("TFLOP/s", 1e3)
     for name in args.suites or default:
         print(f"\n{name}: {SUITES[name].__doc__}")
         print(ROW.format("", "", "", "ms", "ratio", rate, "compile s", "temp MiB", "").rstrip())
-        results = []
+        results = report["suites"][name] = []
         for race in SUITES[name](bench):
             print_race(race, rate_unit)
             results += race
-            report["suites"][name] = [asdict(x) for x in results]
-            if args.json:  # after every race, so an interrupted run keeps what it has
-                args.json.write_text(json.dumps(report, indent=1) + "\n")
-        for peer in "PyTorch", "ONNX Runtime":
+            save()  # after every race, so an interrupted run keeps what it has
+        for peer in "PyTorch", "ONNX Runtime", "jax.nn cudnn", "Flax":
             ratios = [x.ratio for x in results if x.name == peer and x.ratio]
             if len(ratios) > 1:
                 mean, least = statistics.geometric_mean(ratios), min(ratios)
                 print(f"{peer}'s time over jattn's: geometric mean {mean:.2f}, least {least:.2f}")
+    save()
+    if bench.failed:
+        print("\nFailed:", *bench.failed, sep="\n  ")
+    return 1 if bench.failed else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,42 +1,35 @@
-"""The suites for a GPU or TPU, in bfloat16. A contender that is wrong costs only its own row."""
+"""The suites for a GPU or TPU, in bfloat16.
 
-import functools
-import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any
-from unittest import mock
+Each contender runs in a process of its own, under the supervisor of `python -m jattn`. The peers go
+first and our own kernel last, so that a crash or a hang of ours costs no other row.
+"""
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 
-import jattn
-from benchmarks import peers, timing
-from benchmarks.peers import Case
+from benchmarks.contender import Variant
 from benchmarks.suites import MODES, Bench, Races
-from benchmarks.timing import Contender, compiled, race
+from benchmarks.timing import Result
+from jattn._check import supervisor
 
-TOLERANCE = 5e-2
-CAP = 30.0
+WORKER = [sys.executable, "-m", "benchmarks.contender"]
+SECONDS = 200  # for all of one contender's rows
 # For each of the Mosaic kernels: rows held x rows streamed past them x steps in flight.
 MOSAIC_BLOCKS = {
     "forward": ("128x128x3", "128x128x2", "128x64x4", "128x192x2", "64x128x3"),
     "dq": ("128x64x4", "128x64x2", "128x128x2", "64x128x3"),
-    "dkv": ("128x64x4", "128x64x2", "64x64x4", "64x128x2"),
+    "dkv": ("128x64x4", "128x64x2", "64x64x4", "128x64x3"),
     "decode": ("64x128x3", "64x128x2", "64x64x4", "64x64x6"),
 }
 
-Build = Callable[[Any, bool], Contender]
 
-
-@dataclass(frozen=True)
-class Variant(Case):
-    dtype: str = "bfloat16"
-    modifier: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.modifier} {super().__str__()}".strip()
+def headline(bench: Bench) -> Races:
+    """auto beside cuDNN and Flax: a training step's attention, and a decoding step"""
+    causal = Variant((4, 16, 2048, 128), "causal")
+    cases = [causal, replace(causal, mask="packed"), Variant((8, 32, 1, 128), keys=(8, 8192))]
+    yield from _races(bench, cases, ["cudnn", "flax", "auto"], ["forward+backward"])
 
 
 def accelerator(bench: Bench) -> Races:
@@ -47,8 +40,7 @@ def accelerator(bench: Bench) -> Races:
         Variant((2, 32, 4096, 64), "causal", keys=(8, 4096)),
         Variant((1, 16, 8192, 128), "window"),
     )
-    rivals = {name: peers.PEERS[name] for name in ("cudnn", "pytorch", "flax")}
-    yield from _races(bench, ((case, MODES, _backends("mosaic") | rivals) for case in cases))
+    yield from _races(bench, cases, ["cudnn", "pytorch", "flax", "auto", "mosaic"])
 
 
 def variants(bench: Bench) -> Races:
@@ -56,52 +48,58 @@ def variants(bench: Bench) -> Races:
     shape = (2, 16, 4096, 128)
     cases = [Variant(shape, "packed")]
     cases += [Variant(shape, "causal", modifier=name) for name in ("capped", "alibi")]
-    builders = _backends("mosaic", "tiled") | {"flex": _flex}
-    yield from _races(bench, ((case, MODES, builders) for case in cases))
+    yield from _races(bench, cases, ["flex", "auto", "tiled", "mosaic"])
 
 
 def bandwidth(bench: Bench) -> Races:
-    """decoding, beside PyTorch and the time that it takes to read K and V once"""
+    """decoding through a KVCache, beside PyTorch and the time that it takes to read K and V once"""
     cases = [Variant((n, 32, 1, 128), keys=(8, 2**18 // n)) for n in (2, 32)]
-    builders = _backends("mosaic", "tiled") | {"pytorch": peers.pytorch, "reading": _reading}
-    yield from _races(bench, ((case, ["forward"], builders) for case in cases))
+    cases.append(Variant((8, 32, 1, 128), keys=(8, 2048), filled=1 / 16))
+    yield from _races(bench, cases, ["pytorch", "reading", "auto", "tiled", "mosaic"])
 
 
 def sweep(bench: Bench) -> Races:
     """the Mosaic kernels' block sizes, one kernel at a time"""
-
-    def entry(kernel: str) -> tuple[Variant, list[str], dict[str, Build]]:
+    for kernel, sizes in MOSAIC_BLOCKS.items():
         case = Variant((4, 16, 4096, 128), "causal")
         if kernel == "decode":
             case = Variant((8, 32, 1, 128), keys=(8, 32768))
-        settings = [f"{kernel}={each}" for each in MOSAIC_BLOCKS[kernel]]
-        builders = {each: functools.partial(_with_blocks, each) for each in settings}
         mode = "forward+backward" if kernel in ("dq", "dkv") else "forward"
-        return case, [mode], _backends() | builders
+        names = ["auto", *(f"mosaic {kernel}={each}" for each in sizes)]
+        yield from _races(bench, [case], names, [mode])
 
-    yield from _races(bench, map(entry, MOSAIC_BLOCKS))
+
+def _races(
+    bench: Bench, cases: Iterable[Variant], names: list[str], modes: Iterable[str] = MODES
+) -> Races:
+    """Yields each row as it comes. The peers' rows get their ratio once auto has run."""
+    entries = [
+        {"case": asdict(_sized(bench, case)), "mode": mode}
+        for case in cases
+        for mode in (["forward"] if case.decodes else modes)
+    ]
+    races: dict[str, list[Result]] = {}
+    with tempfile.TemporaryDirectory(prefix="jattn-") as folder:
+        job = {"command": WORKER, "folder": folder, "turns": bench.rounds}
+        for name in (each for each in names if each.split()[0] not in bench.without):
+            for row in supervisor.rows("race", name, entries, SECONDS, **job):
+                label = f"{Variant.of(row['case']['case'])}, {row['case']['mode']}"
+                if row["result"] == "refused":
+                    bench.skip(name, row["reason"])
+                elif row["result"] != "ok":
+                    why = f"{row['result']}: {row.get('log', 'out of time')}"
+                    bench.failed[f"{name} in {label}"] = why
+                    print(f"{name} in {label} {why}", flush=True)
+                else:
+                    races.setdefault(label, []).append(result := Result(**row["measured"]))
+                    _set_ratios(races[label])
+                    yield [result]
 
 
-def _races(bench: Bench, entries: Iterable[tuple[Variant, Any, dict[str, Build]]]) -> Races:
-    wrong = []
-    for case, modes, builders in entries:
-        case = _sized(bench, case)
-        for mode in modes:
-            contenders: list[Contender] = []
-            for name, build in builders.items():
-                for each in bench.enter(name, functools.partial(build, case, MODES[mode])):
-                    try:
-                        timing.check(f"{case}, {mode}", [*contenders[:1], each], TOLERANCE)
-                    except RuntimeError as error:
-                        print(f"left out: {error}", flush=True)
-                        bench.skipped[f"{name} in {case}, {mode}"] = str(error)
-                        wrong.append(each.name)
-                    else:
-                        contenders.append(replace(each, flops=case.flops(MODES[mode])))
-            if contenders:
-                yield race(str(case), mode, contenders, bench.rounds, TOLERANCE)
-    if wrong:
-        raise RuntimeError(f"These failed or disagreed: {', '.join(sorted(set(wrong)))}")
+def _set_ratios(race: list[Result]) -> None:
+    auto = next((each.ms for each in race if each.name == "jattn auto"), None)
+    for each in race if auto else ():
+        each.ratio = each.ms and auto and each.ms / auto
 
 
 def _sized(bench: Bench, case: Variant) -> Variant:
@@ -112,45 +110,4 @@ def _sized(bench: Bench, case: Variant) -> Variant:
     return replace(case, shape=(1, heads // 8, bench.length(length), width), keys=keys)
 
 
-def _backends(*names: str) -> dict[str, Build]:
-    return {name: functools.partial(_ours, name) for name in ("auto", *names)}
-
-
-def _ours(backend: str, case: Variant, backward: bool) -> Contender:
-    modifiers = {"capped": jattn.scores.soft_cap(CAP), "alibi": jattn.scores.alibi(case.shape[1])}
-    return peers.ours(backend, case, backward, score_mod=modifiers.get(case.modifier))
-
-
-def _with_blocks(setting: str, case: Variant, backward: bool) -> Contender:
-    jax.clear_caches()  # the setting is read when the kernel is traced
-    try:
-        with mock.patch.dict(os.environ, JATTN_MOSAIC_BLOCKS=setting):
-            return replace(_ours("mosaic", case, backward), name=setting)
-    finally:
-        jax.clear_caches()
-
-
-def _flex(case: Variant, backward: bool) -> Contender:
-    import torch
-
-    heads = case.shape[1]  # a power of two, for which ALiBi's slopes are one geometric series
-    modifiers = {
-        "capped": lambda score, *_: CAP * torch.tanh(score / CAP),
-        "alibi": lambda score, _, head, query, key: (
-            score + (key - query) * torch.exp2(-8 * (head + 1) / heads)
-        ),
-    }
-    return peers.flex(case, backward, score_mod=modifiers.get(case.modifier))
-
-
-def _reading(case: Variant, backward: bool) -> Contender:
-    """No decoding kernel can be faster than this."""
-
-    def read(k: jax.Array, v: jax.Array) -> jax.Array:
-        return k.sum(dtype=np.float32) + v.sum(dtype=np.float32)
-
-    arrays = (jnp.array(x, case.dtype) for x in case.arrays[1:3])
-    return compiled("read K and V", read, *arrays, arrays=None)
-
-
-ACCELERATOR_SUITES = (accelerator, variants, bandwidth, sweep)
+ACCELERATOR_SUITES = (headline, accelerator, variants, bandwidth, sweep)

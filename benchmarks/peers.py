@@ -123,7 +123,12 @@ def tokamax(case: Case, backward: bool) -> Contender:
 
 def flax(case: Case, backward: bool) -> Contender:
     mask = None if case.mask == "dense" else case.mask_array()[None, None]
-    return _jax("Flax", linen.dot_product_attention, case, backward, mask)
+
+    def attend(q: Any, k: Any, v: Any, mask: Any) -> Any:  # linen has no grouped heads
+        k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
+        return linen.dot_product_attention(q, k, v, mask=mask)
+
+    return _jax("Flax", attend if case.keys else linen.dot_product_attention, case, backward, mask)
 
 
 def _torch_device() -> str:

@@ -29,6 +29,7 @@ class Bench:
     small: bool
     without: list[str]
     skipped: dict[str, str] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)  # any entry makes the exit status 1
 
     def length(self, n: int) -> int:
         return max(n // 64, min(n, 32)) if self.small else n
@@ -40,11 +41,14 @@ class Bench:
         try:
             return [build()]
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            if self.skipped.get(name) != reason:
-                print(f"skipped {name}: {reason}", flush=True)
-            self.skipped[name] = reason
+            self.skip(name, f"{type(error).__name__}: {error}")
             return []
+
+    def skip(self, name: str, reason: str) -> None:
+        reason = reason.splitlines()[0]
+        if self.skipped.get(name) != reason:
+            print(f"skipped {name}: {reason}", flush=True)
+        self.skipped[name] = reason
 
     def attention(
         self, case: Case, names: list[str], backend: str = "auto", ceiling: bool = False

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-TURN_SECONDS = 0.05  # a fast contender is called many times a turn
+from jattn._check.measure import relative_error, time_turn
+
 ROUND_SECONDS = 0.9  # a race of slower rounds runs fewer of them, but three at least
 
 
@@ -35,7 +36,7 @@ class Result:
     mode: str
     name: str
     ms: float | None = None
-    ratio: float | None = None  # its time over the first contender's in the same round; the median
+    ratio: float | None = None  # its time over jattn's, which is first in a race
     gflops: float | None = None
     gb_per_s: float | None = None
     tokens_per_s: float | None = None
@@ -60,23 +61,26 @@ def race(
     deadline = time.perf_counter() + rounds * ROUND_SECONDS
     times: list[list[float]] = []
     while len(times) < rounds and (len(times) < 3 or time.perf_counter() < deadline):
-        times.append([_turn(each) for each in contenders])
+        times.append([time_turn(each.run, each.wait) for each in contenders])
     medians = [statistics.median(column) for column in zip(*times, strict=True)]
-    return [
-        Result(
-            case,
-            mode,
-            each.name,
-            ms=seconds * 1e3,
-            ratio=statistics.median(x[i] / x[0] for x in times) if each.arrays else None,
-            gflops=each.flops and each.flops / seconds / 1e9,
-            gb_per_s=each.bytes_read and each.bytes_read / seconds / 1e9,
-            tokens_per_s=each.tokens and each.tokens / seconds,
-            compile_s=each.compile_s,
-            temporaries_mib=each.temporaries_mib,
-        )
-        for i, (each, seconds) in enumerate(zip(contenders, medians, strict=True))
-    ]
+    results = [result_of(case, mode, *each) for each in zip(contenders, medians, strict=True)]
+    for i, each in enumerate(contenders):
+        results[i].ratio = statistics.median(x[i] / x[0] for x in times) if each.arrays else None
+    return results
+
+
+def result_of(case: str, mode: str, contender: Contender, seconds: float) -> Result:
+    return Result(
+        case,
+        mode,
+        contender.name,
+        ms=seconds * 1e3,
+        gflops=contender.flops and contender.flops / seconds / 1e9,
+        gb_per_s=contender.bytes_read and contender.bytes_read / seconds / 1e9,
+        tokens_per_s=contender.tokens and contender.tokens / seconds,
+        compile_s=contender.compile_s,
+        temporaries_mib=contender.temporaries_mib,
+    )
 
 
 def check(label: str, contenders: list[Contender], tolerance: float) -> None:
@@ -92,16 +96,5 @@ def check(label: str, contenders: list[Contender], tolerance: float) -> None:
         other = "its reference" if each.expected else contenders[0].name
         own = each.expected and [np.asarray(x, np.float32) for x in each.expected()]
         for a, b in zip(got, own or expected, strict=True):
-            if a.shape != b.shape or not abs(a - b).max() <= tolerance * abs(b).max():
+            if relative_error(a, b) > tolerance:
                 raise RuntimeError(f"{label}: {each.name} and {other} disagree")
-
-
-def _turn(contender: Contender) -> float:
-    # An accelerator is given work ahead, as in a real program, so launching is not what is timed.
-    ahead = 1 if jax.default_backend() == "cpu" else 10
-    time.sleep(0.005)  # the last contender's threads spin for a moment
-    start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < TURN_SECONDS:
-        contender.wait([contender.run() for _ in range(ahead)])
-        calls += ahead
-    return elapsed / calls

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jattn._check import supervisor
+from jattn._check.advice import faster_than_auto
 from jattn._check.supervisor import Row
 
 __all__: list[str] = []
@@ -75,11 +76,12 @@ class _Report:
             error = math.nan if row["error"] is None else row["error"]
             verdict = f"WRONG in {row['wrong_runs']} runs" if row["wrong_runs"] else "ok"
             return f"{verdict}: error {error:.1e} in {row['in']}"
-        times = f"{row['forward_ms']:>10.2f}{row['both_ms']:>18.2f}"
+        both = "" if row["both_ms"] is None else f"{row['both_ms']:.2f}"
+        text, key = f"{row['forward_ms']:>10.2f}{both:>18}", "both_ms" if both else "forward_ms"
         for other in self.content["speed"]:
-            if (other["backend"], other["case"], other["result"]) == ("tiled", row["case"], "ok"):
-                return f"{times}{other['both_ms'] / row['both_ms']:>10.1f}"
-        return times
+            if (other["backend"], other["case"], other["result"]) == ("auto", row["case"], "ok"):
+                text += f"{other[key] / row[key]:>17.2f}"
+        return text
 
 
 def _run(task: str, backend: str, refusals: dict[str, Any], report: _Report, **job: Any) -> None:
@@ -123,16 +125,22 @@ def main(argv: list[str] | None = None) -> int:
         right = [name for name in able if name not in report.failing()]
         if right and not args.no_speed and not plan["interpreted"]:
             print(f"\nSpeed at {plan['timed_shape']}")
-            print(_LINE.format("", "", "forward ms  with backward ms   x tiled"), flush=True)
+            print(_LINE.format("", "", "forward ms  with backward ms  speed over auto"), flush=True)
+            _run("speed", "auto", dict.fromkeys(plan["auto"]), report, **job)
             for name in right:
                 _run("speed", name, plan["speed"][name], report, **job)
             print("auto takes", ", ".join(f"{x} for {case}" for case, x in plan["auto"].items()))
 
     # A backend that was asked for by name has not passed if it never ran.
     failing = report.failing() + [name for name in args.backends if name not in able]
-    report.content["passed"] = not failing
+    passed = [name for name in able if name not in failing]
+    advice = faster_than_auto(report.content["speed"], plan["auto"], passed)
+    report.content |= {"passed": not failing, "advice": advice}
     report.save()
     print(f"\nNot passed: {', '.join(failing)}." if failing else f"\nPassed: {', '.join(able)}.")
+    if advice:
+        names = ", ".join(f'"{name}"' for name in advice)
+        print(f"This passed and was faster than auto on this machine:\nbackend=({names})")
     return 1 if failing else 0
 
 

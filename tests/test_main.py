@@ -1,102 +1,68 @@
-"""`python -m jattn`, with faults put into its workers."""
+"""What `python -m jattn` concludes from its workers' rows. tests/slow runs real workers."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 from jattn.__main__ import main
-from jattn._check import supervisor
+from jattn._check import supervisor, worker
 
-FAULTY_WORKER = """
-import ctypes, os, time
-from dataclasses import replace
-import jax, jattn
-from jattn._check import cases, worker
-
-names = os.environ["CASES"].split()
-small = replace(cases.CHECKS["causal, padded"], q_len=7, k_len=7, width=8)
-cases.CHECKS = {name: replace(small, batch=2 + i) for i, name in enumerate(names)}
-cases.timed = lambda on_cpu: {"small": small}
-attention, runs = jattn.attention, []
-
-def race():
-    runs.append(None)
-    return jax.numpy.float32(len(runs) == 4)
-
-def faulty(q, *args, backend, **options):
-    fault = names[len(q) - 2] if backend == "tiled" else None
-    output = attention(q, *args, backend=backend, **options)
-    if fault == "crash":
-        os.abort()
-    if fault == "raise":
-        raise RuntimeError("no \\x1b[2J such luck")
-    if fault == "race":
-        return output + jax.pure_callback(race, jax.ShapeDtypeStruct((), "f4"))
-    if fault == "gradient":
-        return output + 0.01 * (q - jax.lax.stop_gradient(q))
-    return output * float("nan") if fault == "nan" else output
-
-def hang(*args):
-    while names[0] == "spin":
-        os.path.normpath("a/../b")
-    (ctypes.PyDLL(None) if names[0] == "freeze" else time).sleep(600)  # PyDLL keeps the GIL
-
-jattn.attention = faulty
-if names[0] in ("sleep", "spin", "freeze"):
-    worker.values = hang
-worker.main()
-"""
+AUTO = {"causal": "cudnn", "capped": "tiled"}
+USUAL = {"auto": (10, 40), "tiled": (30, 40), "cudnn": (10, None)}  # None for a refusal
 
 
 @pytest.fixture
-def check(monkeypatch, tmp_path):
-    """Runs small cases, each with the fault that it is named for. Gives the status and the JSON."""
-    monkeypatch.setattr(supervisor, "WORKER", [sys.executable, "-c", FAULTY_WORKER])
+def last_line(monkeypatch, capsys):
+    """From each backend's milliseconds for the two cases."""
 
-    def run(cases, *args):
-        monkeypatch.setenv("CASES", cases)
-        status = main([*args, "--json", str(tmp_path / "report.json")])
-        return status, json.loads((tmp_path / "report.json").read_text())
+    def run(times, wrong=()):
+        times = {name: dict(zip(AUTO, x, strict=True)) for name, x in (USUAL | times).items()}
+        refusals = {
+            name: {case: None if ms else "it takes no cap" for case, ms in each.items()}
+            for name, each in times.items()
+            if name != "auto"
+        }
+        plan = {"machine": {}, "dtype": "", "repeats": 1, "interpreted": False, "timed_shape": ()}
+        plan |= {"auto": AUTO, "values": refusals, "speed": refusals}
+
+        def rows(task, backend, cases, *_, **__):
+            for case in cases:
+                row = {"backend": backend, "case": case, "result": "ok"}
+                if task == "values":
+                    row |= {"error": 0.0, "in": "dq", "wrong_runs": backend in wrong}
+                    row |= {"result": "wrong"} if backend in wrong else {}
+                elif task == "speed":
+                    row |= {"forward_ms": times[backend][case], "both_ms": 3 * times[backend][case]}
+                yield row | plan if task == "describe" else row
+
+        monkeypatch.setattr(supervisor, "rows", rows)
+        assert main([]) == bool(wrong)
+        return capsys.readouterr().out.splitlines()[-1]
 
     return run
 
 
-def test_a_sound_backend_is_checked_and_then_timed(check, capsys):
-    status, report = check("sound", "tiled")
-    assert (status, report["passed"]) == (0, True)
-    assert 0 < report["values"][0]["error"] < 1e-5
-    assert report["speed"][0]["both_ms"] > 0
-    assert "jax " in report["machine"]["packages"]
-    assert capsys.readouterr().out.endswith("Passed: tiled.\n")
+@pytest.mark.parametrize(
+    ("times", "line"),
+    [
+        ({"mosaic": (9.5, 12)}, 'backend=("mosaic", "auto")'),
+        ({"mosaic": (13, 12)}, 'backend=("cudnn", "mosaic", "auto")'),
+        ({"mosaic": (9.8, 39)}, "Passed: tiled, cudnn, mosaic."),
+        ({"cudnn": (5, None), "tiled": (30, 20)}, "Passed: tiled, cudnn."),
+    ],
+    ids=["it wins", "it wins where cudnn refuses", "a draw", "auto's own choice is only noise"],
+)
+def test_it_ends_with_the_backends_that_won(last_line, times, line):
+    assert last_line(times) == line
 
 
-def test_each_fault_costs_one_row(check, capsys):
-    status, report = check("gradient crash nan race raise sound", "tiled")
-    rows = {row["case"]: row for row in report["values"]}
-    results = ["wrong", "crashed", "wrong", "wrong", "failed", "ok"]
-    assert [row["result"] for row in rows.values()] == results
-    assert (status, report["passed"], report["speed"]) == (1, False, [])
-    assert rows["gradient"]["in"] == "dq"
-    assert rows["race"]["wrong_runs"] == 1
-    assert "in faulty" in rows["crash"]["log"]
-    assert "no [2J such luck" in capsys.readouterr().out
+def test_a_backend_that_is_wrong_is_not_advised(last_line):
+    assert last_line({"mosaic": (1, 1)}, wrong=["mosaic"]) == "Not passed: mosaic."
 
 
-@pytest.mark.parametrize("hang", ["sleep", "spin", "freeze"])
-def test_a_hang_shows_where_it_stood(check, hang):
-    status, report = check(f"{hang} sound", "tiled", "--timeout", "1")
-    assert status == 1
-    assert [row["result"] for row in report["values"]] == ["timed out", "not run"]
-    assert "in hang" in report["values"][0]["log"]
-    assert report["values"][0]["log"].endswith("exit status 1")
-
-
-def test_a_named_backend_that_cannot_run_has_not_passed(check):
-    status, report = check("sound", "cudnn")
-    assert status == 1
-    assert "NVIDIA" in report["values"][0]["reason"]
+def test_the_decoding_case_goes_through_a_cache_and_repeats(tmp_path):
+    row = worker.values("decoding", "tiled", str(tmp_path))
+    assert row["result"] == "ok", json.dumps(row)
 
 
 @pytest.mark.parametrize("args", [["--timeout", "nan"], ["--json", "."]])
@@ -104,9 +70,3 @@ def test_bad_arguments_are_named_before_any_work(args, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(args)
     assert f"error: {args[0]}" in capsys.readouterr().err
-
-
-def test_it_runs_as_a_module():
-    done = subprocess.run([sys.executable, "-m", "jattn", "flash"], capture_output=True, text=True)
-    assert done.returncode == 2
-    assert "no backend 'flash' to check: choose from tiled" in done.stderr

@@ -1,1 +1,1 @@
-"""The parts of `python -m jattn`: the cases, the worker that runs them, and its supervisor."""
+"""The parts of `python -m jattn`: cases, the worker that measures them, and its supervisor."""

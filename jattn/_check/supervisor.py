@@ -1,4 +1,7 @@
-"""Runs workers and outlives them. It starts no JAX backend: a TPU belongs to one process."""
+"""Runs each backend in a process of its own, so that a crash or a hang costs only that one.
+
+It starts no JAX backend itself, as a TPU belongs to one process at a time.
+"""
 
 import json
 import os
@@ -19,7 +22,12 @@ GRACE_SECONDS = 20  # for a worker to start, and to say where it hung
 
 
 def rows(
-    task: str, backend: str, cases: Sequence[str], seconds: float, **job: Any
+    task: str,
+    backend: str,
+    cases: Sequence[Any],
+    seconds: float,
+    command: Sequence[str] | None = None,
+    **job: Any,
 ) -> Iterator[Row]:
     """One row for each case, as it comes. After a crash a new worker takes up the next case."""
     deadline, waiting = time.monotonic() + seconds, deque(cases)
@@ -28,17 +36,17 @@ def rows(
         found: Iterator[Row] = iter([{"result": "not run"}])
         if left > 0:
             job |= {"task": task, "backend": backend, "cases": list(waiting), "seconds": left}
-            found = _one_worker(job)
+            found = _one_worker(command or WORKER, job)
         for row in found:
             yield {"backend": backend, "case": waiting.popleft(), **row}
 
 
-def _one_worker(job: dict[str, Any]) -> Iterator[Row]:
+def _one_worker(command: Sequence[str], job: dict[str, Any]) -> Iterator[Row]:
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
-    deadline, owed = time.monotonic() + job["seconds"], len(job["cases"])
+    deadline, rows_left = time.monotonic() + job["seconds"], len(job["cases"])
     log: deque[str] = deque(maxlen=LOG_LINES)
     with subprocess.Popen(
-        [*WORKER, json.dumps(job)],
+        [*command, json.dumps(job)],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         env=environment,
@@ -52,13 +60,13 @@ def _one_worker(job: dict[str, Any]) -> Iterator[Row]:
                     log.append(line)
                     continue
                 row, _ = json.JSONDecoder().raw_decode(line, len(MARK))
-                owed = 0 if row["result"] == "failed" else owed - 1
+                rows_left = 0 if row["result"] == "failed" else rows_left - 1
                 log.clear()
                 yield row
             worker.wait()
         finally:
             killer.cancel()
             worker.kill()
-    if owed:
+    if rows_left:
         result = "timed out" if time.monotonic() >= deadline else "crashed"
         yield {"result": result, "log": f"{''.join(log)}exit status {worker.returncode}"}

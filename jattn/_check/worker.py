@@ -6,11 +6,10 @@ import json
 import os
 import platform
 import re
-import statistics
 import sys
 import threading
-import time
 import traceback
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +19,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jattn
-from jattn._check import cases
+from jattn._check import cases, measure
 from jattn._check.supervisor import MARK, Row
 from jattn._dispatch import choice
 from jattn._engine.constants import interprets
 
 REPEATS = 2 if interprets() else 10
-TIMING_SECONDS = 0.4
+TURNS = 5
 FROZEN_SECONDS = 2
 # As shares of the largest right value: a few roundings of the inputs' type.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
@@ -36,7 +35,9 @@ PACKAGES = re.compile(r"jattn|jax.*|flax|numpy|libtpu|nvidia.(cudnn|cuda.nvcc|cu
 def describe() -> Row:
     """The machine, and for each backend and case why it does not run, or None."""
     found = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
-    device, backends = jax.devices()[0], [name for name in choice.names() if name != "reference"]
+    device = jax.devices()[0]
+    # Our own GPU kernel goes last: if it hangs the card, the other results are already in.
+    backends = [name for name in choice.names() if name not in ("reference", "mosaic")] + ["mosaic"]
     timed = cases.timed(_on_cpu())
     some = next(iter(timed.values()))
     machine = {
@@ -49,6 +50,7 @@ def describe() -> Row:
         "runtime": " ".join(device.client.platform_version.split()),
     }
     return {
+        "result": "ok",
         "machine": machine,
         "dtype": _dtype().name,
         "repeats": REPEATS,
@@ -62,28 +64,31 @@ def describe() -> Row:
     }
 
 
-def values(backend: str, name: str, folder: Path) -> Row:
+def values(name: str, backend: str, folder: str) -> Row:
     """The largest error in the output and the gradients, over several runs of one program."""
     case = cases.CHECKS[name].smaller() if interprets() else cases.CHECKS[name]
     inputs = case.draw(_dtype())
-    expected = _expected(case, inputs, folder / f"{name}.npz")
-    run = jax.jit(partial(case.with_gradients, backend=backend))
-    runs = [run(*inputs) for _ in range(REPEATS)]
-    errors = [max((_error(got[key], x), key) for key, x in expected.items()) for got in runs]
+    expected = measure.computed_once(Path(folder, f"{name}.npz"), lambda: _expected(case, inputs))
+    run = case.runner(*inputs, backend)
+    errors = [
+        max((measure.relative_error(got[key], x), key) for key, x in expected.items())
+        for got in [run() for _ in range(REPEATS)]
+    ]
     wrong = sum(error > TOLERANCES[_dtype().name] for error, _ in errors)
     error, where = max(errors)
     row = {"error": error if np.isfinite(error) else None, "in": where, "wrong_runs": wrong}
     return {"result": "wrong" if wrong else "ok", **row}
 
 
-def speed(backend: str, name: str, folder: Path) -> Row:
+def speed(name: str, backend: str, folder: str) -> Row:
     case = cases.timed(_on_cpu())[name]
-    arrays, cotangent = jax.device_put(case.draw(_dtype()))
-    return {
-        "result": "ok",
-        "forward_ms": _time(partial(case.call, backend=backend), arrays),
-        "both_ms": _time(partial(case.with_gradients, backend=backend), arrays, cotangent),
-    }
+    arrays, cotangent = case.draw(_dtype())
+
+    def milliseconds(cotangent: Any) -> float:
+        return 1e3 * measure.median_time(case.runner(arrays, cotangent, backend), TURNS)
+
+    both = milliseconds(cotangent) if case.has_gradients else None
+    return {"result": "ok", "forward_ms": milliseconds(None), "both_ms": both}
 
 
 def _on_cpu() -> bool:
@@ -102,40 +107,25 @@ def _explain(case: cases.Case, backend: str) -> jattn.Explanation:
 
 def _refusal(case: cases.Case, backend: str) -> str | None:
     try:
-        _explain(case, backend)
+        plan = _explain(case, backend)
     except ValueError as error:
-        reason = re.search(r"cannot take this call: (.*?)\. Use backend=", str(error))
-        if reason is None:
-            raise
-        return reason[1]
-    return None
+        if reason := refusal_in(error):
+            return reason
+        raise
+    lacks_gradients = case.has_gradients and "q" not in plan.backward
+    return "it has no backward pass for this call" if lacks_gradients else None
 
 
-def _expected(case: cases.Case, inputs: Any, path: Path) -> dict[str, np.ndarray]:
-    """`reference` in float32. The first worker leaves it for the others."""
-    if not path.exists():
-        run = jax.jit(partial(case.with_gradients, backend="reference", precision="highest"))
-        unfinished = path.with_suffix(".part.npz")
-        np.savez(unfinished, **run(*jax.tree.map(lambda x: x.astype(np.float32), inputs)))
-        unfinished.replace(path)
-    with np.load(path) as saved:
-        return dict(saved)
+def refusal_in(error: Exception) -> str | None:
+    """The reason, if this error is a backend's refusal and not a fault."""
+    found = re.search(r"cannot take this call: (.*?)\. Use backend=", str(error))
+    return found[1] if found and isinstance(error, ValueError) else None
 
 
-def _error(got: Any, expected: np.ndarray) -> float:
-    error = abs(np.asarray(got).astype(np.float32) - expected).max() / abs(expected).max()
-    return float(error) if np.isfinite(error) else np.inf
-
-
-def _time(function: Any, *args: Any) -> float:
-    run, times = jax.jit(function), list[float]()
-    jax.block_until_ready(run(*args))
-    ahead = 1 if _on_cpu() else 5  # so that launching is not what is timed
-    while len(times) < 3 or sum(times) < TIMING_SECONDS:
-        start = time.perf_counter()
-        jax.block_until_ready([run(*args) for _ in range(ahead)])
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) / ahead * 1e3
+def _expected(case: cases.Case, inputs: Any) -> cases.Arrays:
+    """From `reference`, in float32."""
+    run = jax.jit(partial(case.results, backend="reference", precision="highest"))
+    return run(*jax.tree.map(lambda x: x.astype(np.float32), inputs))
 
 
 def _exit_after(seconds: float) -> None:
@@ -152,22 +142,24 @@ def _exit_after(seconds: float) -> None:
     faulthandler.dump_traceback_later(seconds + FROZEN_SECONDS, exit=True)
 
 
-def main() -> None:
+def serve(tasks: Mapping[str, Callable[..., Row]]) -> None:
+    """Do the job that the supervisor gave this process: one task, on each of some cases."""
     job = json.loads(sys.argv[1])
     faulthandler.enable()
-    _exit_after(job["seconds"])
-    for name in job["cases"]:
+    _exit_after(job.pop("seconds"))
+    task = tasks[job.pop("task")]
+    for case in job.pop("cases"):
         try:
-            if job["task"] == "describe":
-                row = {"result": "ok", **describe()}
-            else:
-                task = {"values": values, "speed": speed}[job["task"]]
-                row = task(job["backend"], name, Path(job["folder"]))
+            row = task(case, **job)
         except Exception:
             # A device that has failed once may fail all that follows, so start afresh.
             print(f"\n{MARK}{json.dumps({'result': 'failed', 'log': traceback.format_exc()})}")
             return
         print(f"\n{MARK}{json.dumps(row)}", flush=True)
+
+
+def main() -> None:
+    serve({"describe": lambda *_, **__: describe(), "values": values, "speed": speed})
 
 
 if __name__ == "__main__":

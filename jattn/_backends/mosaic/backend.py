@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._backends.mosaic import blocks, plan
+from jattn._backends.mosaic import blocks, plan, ptxas
 from jattn._backends.mosaic.formula import Formula
 from jattn._core.checks import Shape
 from jattn._engine import sharding
@@ -58,7 +58,7 @@ def _unavailable(call: Call, device: Device, interpret: bool) -> str | None:
     mesh = sharding.mesh_of(map(jax.typeof, jax.tree.leaves(call)))
     if interpret and not mesh.empty and sharding.may_be_split_by_compiler(mesh):
         return "with JATTN_INTERPRET=1 it takes explicit meshes and shard_map, not automatic meshes"
-    return None
+    return None if interpret else ptxas.refusal()
 
 
 def _beyond(call: Call) -> str | None:

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import jattn
+from benchmarks.accelerator import MOSAIC_BLOCKS
 from jattn import masks, scores
 from jattn._backends.mosaic import backend as mosaic
-from jattn._backends.mosaic import blocks
+from jattn._backends.mosaic import blocks, ptxas
 from jattn._backends.mosaic.formula import Formula
 from jattn._backends.mosaic.operations import OPERATIONS, UNCHANGED
 from jattn._dispatch.options import Options
@@ -25,6 +26,8 @@ TABLE = np.arange(1024, dtype="f4")
 def _pretend(monkeypatch):
     monkeypatch.setenv("JATTN_INTERPRET", "1")
     monkeypatch.setattr(mosaic, "OLDEST_INTERPRETER", (0,))
+    with jax.default_matmul_precision("default"):  # the suite asks for the highest
+        yield
 
 
 def explain(d_k=64, d_v=64, dtypes=("bfloat16",) * 3, backend="mosaic", **options):
@@ -88,6 +91,31 @@ def test_it_needs_hopper_and_a_recent_jax(device, version, reason, monkeypatch):
     assert re.search(reason, mosaic.make_kernel().refusal(call(), device))
 
 
+@pytest.mark.parametrize(
+    ("version", "refused"),
+    [
+        ("12.6.85", False),
+        ("12.8.61", True),
+        ("12.9.41", True),
+        ("12.9.86", False),
+        ("13.0.48", False),
+    ],
+)
+def test_it_refuses_a_ptxas_that_miscompiles(version, refused, monkeypatch, tmp_path):
+    program = tmp_path / "bin" / "ptxas"
+    program.parent.mkdir()
+    program.write_text(
+        f"#!/bin/sh\necho Cuda compilation tools, release {version[:4]}, V{version}\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.setenv("CUDA_ROOT", str(tmp_path))
+    monkeypatch.delenv("JATTN_INTERPRET")
+    monkeypatch.setattr(mosaic, "OLDEST_JAX", (0,))
+    monkeypatch.setattr(ptxas, "version", ptxas.version.__wrapped__)  # not cached
+    reason = mosaic.make_kernel().refusal(call(), Device("cuda", "NVIDIA H100", 9.0))
+    assert f"ptxas {version} miscompiles" in reason if refused else reason is None
+
+
 def test_the_interpreter_refuses_an_automatic_mesh():
     mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
     with jax.sharding.use_abstract_mesh(mesh), pytest.raises(ValueError, match="automatic meshes"):
@@ -105,6 +133,12 @@ def test_the_default_blocks_fit_at_every_width():
     names = ("forward", "decode", "dq", "dkv")
     for name, d_k, d_v, busy in itertools.product(names, widths, widths, (False, True)):
         assert blocks.fits(name, d_k, d_v, blocks.choose(name, d_k, d_v, busy))
+
+
+def test_the_blocks_that_the_benchmarks_try_all_fit():
+    for name, sizes in MOSAIC_BLOCKS.items():
+        for each in sizes:
+            assert blocks.fits(name, 128, 128, blocks.Blocks(*map(int, each.split("x")))), each
 
 
 def test_the_blocks_can_be_set_from_outside(monkeypatch):

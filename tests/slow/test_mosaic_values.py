@@ -1,4 +1,4 @@
-"""mosaic, interpreted, against the oracle. Each new kernel takes seconds to set up."""
+"""mosaic against the oracle. In the interpreter, each new kernel takes seconds to set up."""
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,10 @@ from jattn._engine.search import BlockList
 from tests.backends import test_conformance as conformance
 from tests.backends import test_edge_cases as edge_cases
 from tests.support import functions, oracle
+from tests.support.mosaic import as_mosaic_takes_it, check, has_hopper, mosaic  # noqa: F401
 from tests.support.problems import Problem, normal
 
-pytestmark = pytest.mark.usefixtures("interpreted")
+pytestmark = pytest.mark.usefixtures("mosaic")
 
 ONE_GROUP = {"batch": 1, "heads": 2, "kv_heads": 1}
 MANY_TILES = {
@@ -33,31 +34,23 @@ MANY_TILES = {
 }
 
 
-def check(problem, by_kernel="qkv", keep=1.0, **options):
-    """The other arrays are held still, or the tiled loops would do the whole backward pass."""
-    arrays = problem.poisoned()
-
-    @jax.jit
-    def both(moving, still):
-        output, pullback = jax.vjp(
-            lambda moving: problem.run(moving | still, backend="mosaic", **options), moving
-        )
-        return output, *pullback(problem.cotangent)
-
-    moving = {name: arrays.pop(name) for name in [*by_kernel, "sinks"] if name in arrays}
-    (output, gradients), (expected, wanted) = both(moving, arrays), problem.expected(keep)
-    oracle.assert_close(output, expected, problem.dtype, "output")
-    for name, gradient in gradients.items():
-        oracle.assert_close(gradient, wanted[name], problem.dtype, f"gradient of {name}")
+def on_hopper(*values):
+    """A case for which the interpreter is too slow."""
+    return pytest.param(*values, marks=pytest.mark.skipif("not has_hopper()"))
 
 
-@pytest.mark.parametrize("name", conformance.FOR_ALL)
-def test_conformance(name):
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"mask": ("&", "chunked", "traced_window"), "q_offset": np.array([-4, 6]), "sinks": True},
+        conformance.FOR_ALL["or, not, from_fn"]
+        | {"modifiers": ("cap", "tilt"), "bias": (1, 0, 0, 1)},
+    ],
+    ids=["intervals and sinks", "functions and a bias"],
+)
+def test_few_queries(case):
     """With two heads, as the interpreter's time goes by the number of thread blocks."""
-    case = {"dtype": jnp.bfloat16, "heads": 2, "kv_heads": 1} | conformance.FOR_ALL[name]
-    case["kv_heads"] = min(case["kv_heads"], 2)
-    case["modifiers"] = tuple(each for each in case.get("modifiers", ()) if each != "t5")  # refused
-    check(Problem(**case))
+    check(Problem(**as_mosaic_takes_it(case | {"heads": 2, "kv_heads": 1})))
 
 
 @pytest.mark.parametrize("name", MANY_TILES)
@@ -74,7 +67,7 @@ def test_dropout_with_buffers_that_are_reused(monkeypatch):
     check(problem, keep=keep, **options)
 
 
-@pytest.mark.parametrize(("heads", "q_len"), [(6, 1), (6, 25)])
+@pytest.mark.parametrize(("heads", "q_len"), [on_hopper(6, 1), (6, 25)])
 def test_decoding_splits_the_keys(heads, q_len):
     """Three heads of 25 queries are more rows than one block holds."""
     problem = Problem(
@@ -130,15 +123,15 @@ class InHalf:
 @pytest.mark.parametrize(
     "test",
     [
-        conformance.test_batch_axes_may_be_none_or_many_and_share_keys,
+        on_hopper(conformance.test_batch_axes_may_be_none_or_many_and_share_keys),
         edge_cases.test_an_empty_row_is_exactly_zero_whatever_other_rows_read,
-        edge_cases.test_a_nan_in_a_key_that_is_read_shows,
-        edge_cases.test_offset_and_window_edges,
+        on_hopper(edge_cases.test_a_nan_in_a_key_that_is_read_shows),
+        on_hopper(edge_cases.test_offset_and_window_edges),
         edge_cases.test_a_finite_minus_infinity_leaks_no_future_and_has_right_gradients,
-        edge_cases.test_a_cap_does_not_unmask,
+        on_hopper(edge_cases.test_a_cap_does_not_unmask),
         edge_cases.test_float16_scores_do_not_overflow,
         edge_cases.test_bfloat16_scores_are_not_rounded,
-        edge_cases.test_neighbouring_query_heads_share_a_key_head,
+        on_hopper(edge_cases.test_neighbouring_query_heads_share_a_key_head),
     ],
 )
 def test_edge_case(test, monkeypatch):
