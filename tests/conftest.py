@@ -1,3 +1,5 @@
+import collections
+import hashlib
 import os
 from pathlib import Path
 
@@ -37,6 +39,25 @@ settings.register_profile(
     max_examples=int(os.environ.get("JATTN_EXAMPLES", "12")),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases", type=int, metavar="N", help="run every test, but only N of its parameter sets"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if limit := config.getoption("--cases"):
+        counts, dropped = collections.Counter(), set()
+        # Ordered by a hash, so that the sample is spread over all the parameters, and repeatable.
+        for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+            test = item.nodeid.partition("[")[0]
+            counts[test] += 1
+            if counts[test] > limit:
+                dropped.add(item)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

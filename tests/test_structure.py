@@ -36,7 +36,7 @@ def imports(path):
             assert not node.level, f"{path} has a relative import"
             for each in node.names:
                 module = f"{node.module}.{each.name}"
-                if node.module in FILES:
+                if module in FILES or node.module in FILES:
                     yield module if module in FILES else node.module
 
 

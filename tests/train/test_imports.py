@@ -2,9 +2,7 @@ import ast
 import graphlib
 from pathlib import Path
 
-import train
-
-ROOT = Path(train.__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TREES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_bytes())
     for path in (ROOT / "train").rglob("*.py")

@@ -5,20 +5,16 @@ import functools
 import hashlib
 import itertools
 import os
-import re
 import sys
 from pathlib import Path
 
 import jax
-import jaxlib
 
 _SOURCES = Path(__file__).with_name("src")
 _FILE = "jattn/_backends/native/libjattn.so"
 _HANDLERS = ("jattn_attend", "jattn_store")
-_REBUILD = (
-    "with g++ or clang++ installed, reinstall jattn (pip install --force-reinstall --no-deps "
-    "--no-cache-dir, with -v to see why a build fails)"
-)
+_REINSTALL = "reinstall jattn with `pip install --force-reinstall --no-deps --no-cache-dir"
+_REBUILD = f"where g++ or clang++ is installed, {_REINSTALL} -v`, which shows why a build fails"
 
 
 def missing() -> str | None:
@@ -57,46 +53,57 @@ def operations() -> list[str]:
 
 @functools.cache
 def _load() -> ctypes.CDLL | str:
-    """The library, registered with XLA, or why there is none.
-
-    In a clone, Python imports the clone's jattn and not the installed one, which has the library.
-    So every jattn on the path is tried, and any library built from the same sources will do.
-    """
-    paths = [Path(root, _FILE).absolute() for root in (Path(__file__).parents[3], *sys.path)]
+    """The library, registered with XLA, or why there is none."""
+    if sys.platform == "win32":
+        return "the C++ kernel does not build on Windows: use WSL to get it"
+    try:
+        # Until this backend starts, XLA puts off checking a handler, and then fails to start.
+        jax.local_devices(backend="cpu")
+    except RuntimeError as error:
+        return f"JAX has no CPU backend ({error})"
     reasons = []
-    for path in filter(os.path.exists, dict.fromkeys(paths)):
+    for path in _candidates():
         library = _open(path)
         if not isinstance(library, str):
             return library
-        reasons.append(library)
-    reason = reasons[0] if reasons else "was not built when jattn was installed"
-    return f"the C++ kernel {reason}: {_REBUILD}"
+        reasons.append(f"the C++ kernel at {path} {library}")
+    return reasons[0] if reasons else f"the C++ kernel was not built: {_REBUILD}"
+
+
+def _candidates() -> list[Path]:
+    """This package's library, then that of every other jattn on the path.
+
+    In a clone, Python imports the clone's jattn, and only the installed one has a library.
+    """
+    if forced := os.environ.get("JATTN_LIBRARY"):
+        return [Path(forced).absolute()]
+    paths = (Path(root, _FILE).absolute() for root in (Path(__file__).parents[3], *sys.path))
+    return [path for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 
 def _open(path: Path) -> ctypes.CDLL | str:
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
-        return f"does not load ({error})"
+        return f"does not load ({error}): {_REBUILD}"
     # The C++ trusts its arguments, so a library from other sources could read stray memory.
-    if not hasattr(library, f"jattn_sources_{_digest_of_sources()}"):
-        return f"at {path} was built from other sources than those in {_SOURCES}"
-    for name in ("instruction_set", "operations", "jaxlib_version"):
-        getattr(library, f"jattn_{name}").restype = ctypes.c_char_p
-    built_for = library.jattn_jaxlib_version().decode()
-    if _release(built_for) > _release(jaxlib.__version__):
-        # Registering it would stop JAX's CPU backend from starting.
-        return f"was built for jaxlib {built_for} or newer"
-    for name in _HANDLERS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    if not hasattr(library, _stamp()):
+        return f"was built from other sources than those in {_SOURCES}: {_REBUILD}"
+    try:
+        for name in _HANDLERS:
+            handler = jax.ffi.pycapsule(getattr(library, name))
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        return (
+            f"is refused by this jaxlib ({error}): to rebuild it for this jaxlib, upgrade "
+            f"setuptools and {_REINSTALL} --no-build-isolation`"
+        )
+    library.jattn_instruction_set.restype = library.jattn_operations.restype = ctypes.c_char_p
     return library
 
 
-def _digest_of_sources() -> str:
-    """As setup.py computes it."""
+def _stamp() -> str:
+    """The symbol that setup.py puts into a library built from these sources."""
     files = sorted([*_SOURCES.glob("*.cc"), *_SOURCES.glob("*.h")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+    code = b"".join(file.read_bytes() for file in files)
+    return f"jattn_sources_{hashlib.sha256(code).hexdigest()[:16]}"

@@ -146,6 +146,4 @@ extern "C" const char* jattn_operations() {
   return JATTN_ARITHMETIC(JATTN_ARITHMETIC_WORD) JATTN_ACCESS(JATTN_ACCESS_WORD);
 }
 
-extern "C" const char* jattn_jaxlib_version() { return JATTN_JAXLIB_VERSION; }
-
 #pragma GCC visibility pop
