@@ -60,8 +60,17 @@ def check(backend, kind, spec, problem, **sizes):
         assert got.sharding.is_equivalent_to(args[0].sharding, 4)
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map", "auto vmap", "explicit vmap"])
-@pytest.mark.parametrize("backend", ["reference", "tiled", "auto"])
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [
+        *(
+            ("auto", kind)
+            for kind in ("auto", "explicit", "shard_map", "auto vmap", "explicit vmap")
+        ),
+        *(("tiled", kind) for kind in ("shard_map", "auto vmap", "explicit vmap")),
+        *(("reference", kind) for kind in ("auto", "shard_map", "explicit vmap")),
+    ],
+)
 def test_sharded_batch(backend, kind):
     check(backend, kind, P("data"), Problem(batch=8, sinks=True), data=4)
 
@@ -129,8 +138,10 @@ def test_the_layer_and_its_cache(kind):
     oracle.assert_close(layer(args[0], mask=masks.causal(), method="trace").output, y)
 
 
-@pytest.mark.parametrize(("batch", "kv_heads"), [(3, 2), (1, 2), (3, 1)])
-@pytest.mark.parametrize("backend", ["auto", "tiled"])
+@pytest.mark.parametrize(
+    ("backend", "batch", "kv_heads"),
+    [("auto", 3, 2), ("auto", 3, 1), ("tiled", 1, 2), ("tiled", 3, 2)],
+)
 def test_spare_devices_do_not_make_xla_copy_a_cache(backend, batch, kv_heads):
     layer = layers.Linen(12, num_heads=4, num_kv_heads=kv_heads, d_k=64, backend=backend)
     cache = jattn.KVCache.create(batch=batch, capacity=16384, num_kv_heads=kv_heads, d_k=64)

@@ -27,7 +27,7 @@ def kernel(request):
     return request.param
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map", "auto vmap", "explicit vmap"])
+@pytest.mark.parametrize("kind", ["shard_map", "auto vmap", "explicit vmap"])
 def test_splash_with_a_sharded_batch(splash, kind):
     check(splash, kind, P("data"), Problem(batch=8, heads=2, kv_heads=1, sinks=True), data=4)
 

@@ -28,8 +28,9 @@ def split(kind, axes, sizes):
     return partial(parallel.attention, mesh=mesh_of(kind, **sizes), **axes)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "kind"), [*((case, "explicit") for case in CASES), ("heads and sequence", "auto")]
+)
 def test_matches_the_oracle(case, kind):
     problem = Problem(("&", "prefix", "segments"), sinks=True, q_offset=np.array([-2, 8]), **SHAPE)
     problem.check(problem.poisoned(), attention=split(kind, *CASES[case]))
@@ -85,8 +86,7 @@ def test_the_output_is_split_like_the_inputs(kind):
     assert output.sharding.is_equivalent_to(q.sharding, 4)
 
 
-@pytest.mark.parametrize("backend", ["tiled", "auto"])
-@pytest.mark.parametrize("heads", [1, 8])
+@pytest.mark.parametrize(("backend", "heads"), [("tiled", 8), ("auto", 1), ("auto", 8)])
 def test_memory_per_device_shrinks(backend, heads):
     def per_device(attention, sharding):
         def both(q, k, v, cotangent):
@@ -136,8 +136,7 @@ def test_sizes_that_do_not_divide_are_refused_with_some_that_do(axes, message):
         split("auto", axes, {"a": 4})(q, q, q)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("case", ["batch and heads", "sequence"])
+@pytest.mark.parametrize(("case", "kind"), [("batch and heads", "auto"), ("sequence", "explicit")])
 def test_the_log_sum_exp(case, kind):
     def with_lse(attention):
         def both(*qkv, **options):

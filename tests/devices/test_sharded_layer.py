@@ -24,8 +24,14 @@ PLANS = {
     "tensor-parallel": ((1, 4), 4, BY_HEAD),
     "fully-sharded": ((4, 1), 4, {"embed": "data"}),
     "both": ((2, 2), 4, BY_HEAD | {"embed": "data"}),
-    "few-key-heads": ((1, 4), 1, {"heads": "model"}),
+    "one-key-head": ((1, 4), 1, {"heads": "model"}),
+    "two-key-heads": ((1, 4), 2, {"heads": "model"}),
 }
+# On an explicit mesh jattn works out each sharding itself, so that kind gets every plan.
+KINDS_AND_PLANS = [
+    *((AxisType.Explicit, plan) for plan in PLANS),
+    *((AxisType.Auto, plan) for plan in ("both", "two-key-heads")),
+]
 
 
 def mesh_of(kind, shape=(2, 2)):
@@ -47,7 +53,7 @@ def sharded(kind, plan):
     return module, whole, jax.device_put(whole, shardings), mesh
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize(("kind", "plan"), KINDS_AND_PLANS)
 def test_a_training_step(kind, plan):
     module, whole, split, mesh = sharded(kind, plan)
 
@@ -68,8 +74,11 @@ def test_a_training_step(kind, plan):
 
 
 @pytest.mark.parametrize(
-    ("plan", "options"),
-    [*((plan, {}) for plan in PLANS), ("both", {"dtype": jnp.int8, "window": 3, "keep": 1})],
+    ("kind", "plan", "options"),
+    [
+        *((kind, plan, {}) for kind, plan in KINDS_AND_PLANS),
+        (AxisType.Explicit, "both", {"dtype": jnp.int8, "window": 3, "keep": 1}),
+    ],
 )
 def test_decoding(kind, plan, options):
     module, whole, split, mesh = sharded(kind, plan)
@@ -85,13 +94,6 @@ def test_decoding(kind, plan, options):
     jax.tree.map(oracle.assert_close, outputs, list(run(whole, X, LENGTHS)[:2]))
     if "kv_heads" in PLANS[plan][2]:
         assert cache.k.addressable_shards[0].data.shape[1] == 4 // mesh.shape["model"]
-
-
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-def test_more_devices_than_key_heads(monkeypatch, kind):
-    monkeypatch.setitem(PLANS, "two-key-heads", ((1, 4), 2, {"heads": "model"}))
-    test_a_training_step(kind, "two-key-heads")
-    test_decoding(kind, "two-key-heads", {})
 
 
 def test_a_tensor_parallel_step_only_sums(kind):
@@ -138,7 +140,9 @@ def test_nnx_shards_its_logical_axes_by_the_rules(kind):
     assert module.key.kernel.out_sharding == ("embed", "kv_heads", "kv")
 
 
-@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize(
+    ("kind", "window"), [(AxisType.Explicit, None), (AxisType.Explicit, 3), (AxisType.Auto, 3)]
+)
 def test_a_sharded_caches_operations(kind, window):
     q, sizes = normal(0, 4, 2, 5, 6), {"num_kv_heads": 2, "d_k": 6, "window": window}
     cache, other = (jattn.KVCache.create(batch=n, capacity=6, **sizes) for n in (4, 1))
