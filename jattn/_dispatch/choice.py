@@ -112,7 +112,7 @@ def _auto(call: Call, device: Device) -> Choice:
     kernels = []
     for name, make_kernel in KERNELS.items():
         kernel = make_kernel()
-        refusals[name] = kernel.refusal(call, device)
+        refusals[name] = kernel.auto_refusal(call, device)
         if refusals[name] is None and name not in AUTO:
             refusals[name] = "auto leaves it alone until it has passed on real hardware"
         elif refusals[name] is None:

@@ -1,6 +1,7 @@
 """What `attention` would do, from the same choice and the same plan."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from jattn._dispatch import choice
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, length_of, queries_of
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device, target
+from jattn._engine.kernel import kernel_calls
 from jattn._engine.opaque import Opaque
 from jattn._engine.plan import EMPTY
 from jattn._engine.search import searched_plan
@@ -70,7 +72,7 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     )
     call = jax.eval_shape(checked.on_grid, *shapes)
     name, backend, reasons = choice.choose(checked.backend, call, device)
-    backward = _backward(name, backend, call, device)
+    backward = _backward(name, backend, call, device, reasons)
     if name == "reference" or 0 in call.shape:
         return Explanation(name, reasons, 0.0, backward)
 
@@ -115,12 +117,24 @@ def mask_picture(
     return allowed, skipped, (rows, columns)
 
 
-def _backward(name: str, backend: Backend, call: Call, device: Device) -> dict[str, str]:
+def _backward(
+    name: str, backend: Backend, call: Call, device: Device, reasons: dict[str, str]
+) -> dict[str, str]:
+    """Where the loops take over from one of our kernels, it adds why to `reasons`."""
     fields = ("q", "k", "v", "bias", "score_mod", "sinks")
     given = [each for each in fields if jax.tree.leaves(getattr(call, each))]
     if isinstance(backend, Opaque):
         return backend.backward([each for each in given if each != "score_mod"], call, device)
     if name not in choice.KERNELS:
         return dict.fromkeys(given, name)
-    own = {*choice.KERNELS[name]().gradients, "sinks"}
-    return {each: name if each in own else "tiled" for each in given}
+    kernel, found = choice.KERNELS[name](), dict.fromkeys(given, name)
+    for part, field in itertools.product(kernel_calls(call), given):
+        floats = [
+            i
+            for i, (path, x) in enumerate(jax.tree.leaves_with_path(part))
+            if path[0].name == field and jnp.issubdtype(x.dtype, jnp.floating)
+        ]
+        if reason := kernel.backward_refusal(part, floats):
+            found[field] = "tiled"
+            reasons.setdefault(f"{name} backward", reason)
+    return found

@@ -1,7 +1,7 @@
 """A kernel is a record: where it runs, what it takes, and its two passes."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +84,8 @@ class Kernel:
             wanted leaves. They may still vary along axes on which their arrays are shared.
         gradients: the fields of the call that `backward` can differentiate.
         limits: why it refuses a call that `takes` lets through, from static facts alone.
+        backward_limits: why `backward` cannot take its first two arguments, or would be slow.
+        drawback: why `auto` does without it on a call that it takes.
     """
 
     name: str
@@ -94,16 +96,35 @@ class Kernel:
     backward: Callable[[Call, Call, Array, Array, Array, Array], Call]
     gradients: Collection[str] = ("q", "k", "v")
     limits: Callable[[Call, Device], str | None] = lambda call, device: None
+    backward_limits: Callable[[Call, Call], str | None] = lambda call, wanted: None
+    drawback: Callable[[Call], str | None] = lambda call: None
 
     def refusal(self, call: Call, device: Device) -> str | None:
-        # The engine applies these two to the rows that the kernel returns.
-        call = call.replace(sinks=None, with_lse=False)
-        if reason := self.takes.refusal(call):
-            return reason
-        if has_selected(call):
-            calls = jax.eval_shape(lambda call: [each.call for each in split(call)], call)
-            return next(filter(None, (self.limits(each, device) for each in calls)), None)
-        return self.limits(call, device)
+        reasons = (self.limits(each, device) for each in kernel_calls(call))
+        taken = self.takes.refusal(call.replace(sinks=None, with_lse=False))
+        return taken or next(filter(None, reasons), None)
+
+    def auto_refusal(self, call: Call, device: Device) -> str | None:
+        drawbacks = map(self.drawback, kernel_calls(call))
+        return self.refusal(call, device) or next(filter(None, drawbacks), None)
+
+    def backward_refusal(self, call: Call, differentiated: Collection[int]) -> str | None:
+        """Why the loops must compute the gradients of the call's leaves at these positions."""
+        leaves, tree = jax.tree.flatten_with_path(call)
+        if others := {leaves[i][0][0].name for i in differentiated} - {*self.gradients}:
+            return f"it has no gradient for {min(others)}"
+        shapes = [i in differentiated and GradientShape(x.shape) for i, (_, x) in enumerate(leaves)]
+        return self.backward_limits(call, tree.unflatten(shapes))
 
     def runs_on(self, platform: str) -> bool:
         return self.platform in (None, platform)
+
+
+def kernel_calls(call: Call) -> Iterator[Call]:
+    """The calls that the engine makes of this one for a kernel, for their shapes and types."""
+    # The engine applies these two to the rows that the kernel returns.
+    call = call.replace(sinks=None, with_lse=False)
+    if has_selected(call):
+        yield from jax.eval_shape(lambda call: [each.call for each in split(call)], call)
+    else:
+        yield call

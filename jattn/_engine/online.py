@@ -91,8 +91,6 @@ class Tiled:
         """
         arrays, tree = jax.tree.flatten(call)
         count, differentiated = len(arrays), tuple(tangents)
-        paths = [path for path, _ in jax.tree.leaves_with_path(call)]
-        fields = {paths[i][0].name for i in differentiated}
 
         def backward(kernel: Kernel, shapes: list[Shape], *xs: Array) -> Arrays:
             needs = dict(zip(differentiated, map(GradientShape, shapes), strict=True))
@@ -101,7 +99,7 @@ class Tiled:
             leaves = cast(Any, tree).flatten_up_to(gradients)
             return [leaves[i] for i in differentiated]
 
-        able = [each for each in reversed(self.kernels) if fields <= set(each.gradients)]
+        able = [x for x in reversed(self.kernels) if not x.backward_refusal(call, differentiated)]
         kernels = {each.platform: partial(backward, each) for each in able}
         linear = tuple(range(count + 2, count + 2 + len(differentiated)))
         sums = TileSum(tree, _row_results(call), self.choose_tile, _weighted_sums)

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jattn._backends.mosaic import blocks, plan, ptxas
 from jattn._backends.mosaic.formula import Formula
+from jattn._backends.splitter.values import Unsupported
 from jattn._core.checks import Shape
 from jattn._engine import sharding
 from jattn._engine.call import Call
@@ -43,6 +44,7 @@ def make_kernel() -> Kernel:
         functools.partial(_forward, interpret),
         functools.partial(_backward, interpret),
         limits=lambda call, device: _unavailable(call, device, interpret) or _beyond(call),
+        backward_limits=lambda call, wanted: _untranslatable(call, slope=True),
     )
 
 
@@ -68,19 +70,26 @@ def _beyond(call: Call) -> str | None:
         return "it rounds the weights to half precision, and precision asks for more"
     if (width := max(call.k.shape[-1], call.v.shape[-1])) > WIDEST:
         return f"it takes heads up to {WIDEST} wide, not {width}"
+    if reason := _untranslatable(call):
+        return reason
     formula = Formula(call)
-    obstacles = formula.obstacles or Formula(call, slope=True).obstacles
-    if obstacles:
-        return (
-            f"it cannot compile {obstacles[0]} where a mask, score_mod or "
-            "bias depends on the score, or on both the query and the key"
-        )
     for name in (plan.forward_name(call), "dq", "dkv"):
         chosen = plan.blocks(name, call, formula)
         if not blocks.fits(name, *plan.widths(call), chosen):
             return (
                 f"{name}={chosen} in {blocks.VARIABLE} does not fit in shared memory and registers"
             )
+    return None
+
+
+def _untranslatable(call: Call, slope: bool = False) -> str | None:
+    try:
+        Formula(call, slope=slope)
+    except Unsupported as error:
+        return (
+            f"it cannot compile {error} where a mask, score_mod or "
+            "bias depends on the score, or on both the query and the key"
+        )
     return None
 
 

@@ -12,15 +12,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jattn._backends.splitter.values import Value
+
 _NUMBERS = ("float32", "int32", "uint32")
 _FLOATS = ("float32",)
 _INTEGERS = ("int32", "uint32")
 _BITS = ("bool", *_INTEGERS)
 # These may be read, compared and converted, but arithmetic on them is not relied on.
 _STORED = (*_NUMBERS, "bool", "bfloat16", "float16", "int8", "uint8", "int16", "uint16")
-PARAMETERS = ("new_dtype", "y", "rounding_method")  # all of theirs that matter for one number
-# These leave one number as it is.
-UNCHANGED = ("stop_gradient", "copy", "reduce_sum", "broadcast_in_dim", "reshape", "squeeze")
+PARAMETERS = ("new_dtype", "rounding_method")  # all of theirs that matter for one number
 
 
 def _compare(compare: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
@@ -50,12 +50,6 @@ def _shift(shift: Callable[[Array, Array], Array], x: Array, count: Array) -> Ar
     return lax.select(within, shifted, shift(shifted, lax.full_like(x, 1)))
 
 
-def _power(x: Array, *, y: int) -> Array:
-    if y < 0:
-        return 1 / _power(x, y=-y)
-    return lax.full_like(x, 1) if y == 0 else x if y == 1 else lax.integer_pow(x, y)
-
-
 def _floor(x: Array) -> Array:
     nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
     return lax.select(nearest > x, nearest - 1, nearest)
@@ -75,31 +69,20 @@ OPERATIONS: dict[str, tuple[Callable[..., Array], Sequence[str]]] = {
     **_same("select_n", (*_NUMBERS, "bool")),
     **{name: (getattr(lax, f"bitwise_{name}"), _BITS) for name in ("and", "or", "xor")},
     **_same("shift_left shift_right_logical shift_right_arithmetic", _INTEGERS, _shift),
-    **dict.fromkeys(UNCHANGED, (lambda x: x, _STORED)),
     "not": (_not, _BITS),
-    "add_any": (lax.add, _FLOATS),
     "convert_element_type": (_convert, _STORED),
-    "integer_pow": (_power, _NUMBERS),
-    "one_minus_square": (lambda x: (1 + x) * (1 - x), _FLOATS),
-    "log1p": (lambda x: lax.log(1 + x), _FLOATS),
-    "expm1": (lambda x: lax.exp(x) - 1, _FLOATS),
-    "is_finite": (lambda x: abs(x) < jnp.inf, _FLOATS),
     "round": (lax.round, _FLOATS),
     "floor": (_floor, _FLOATS),
-    "ceil": (lambda x: -_floor(-x), _FLOATS),
 }
 
 
-def obstacle(name: str, operands: Sequence[Any], result: Any) -> str | None:
-    """What keeps an operation with these types out of the kernel, in a few words."""
-    if name in ("dynamic_slice", "gather"):
-        return f"a look-up in an array ({name})"
+def lacks(value: Value) -> str | None:
+    """What keeps the kernel from computing a value from its inputs, in a few words."""
+    name = value.name
     if name not in OPERATIONS:
-        return name
-    if any(x.shape for x in (*operands, result)):
-        return f"{name} on an array"
-    if name == "select_n" and operands[0].dtype != jnp.bool_:
+        return "a look-up in an array" if name == "look_up" else name
+    if name == "select_n" and (value.inputs[0].dtype != jnp.bool_ or len(value.inputs) != 3):
         return "select_n by an integer"
-    checked = (*operands, result) if name == "convert_element_type" else operands
-    others = [x.dtype.name for x in checked if x.dtype.name not in OPERATIONS[name][1]]
+    dtypes = [x.dtype.name for x in (*value.inputs, value)]
+    others = [x for x in dtypes if x not in OPERATIONS[name][1]]
     return f"{name} on {others[0]}" if others else None

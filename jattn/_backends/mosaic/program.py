@@ -1,6 +1,5 @@
-"""The part of a formula that runs on tiles, as plain data."""
+"""The part of a formula that runs on tiles, as plain data that can be pickled."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,15 +16,18 @@ class Instruction(NamedTuple):
 
 class Program(NamedTuple):
     instructions: list[Instruction]
-    results: dict[str, int]
+    results: dict[str, list[int]]  # the instructions that each needs, its own last
 
     def on_tile(self, **supplied: Callable[..., Array]) -> Callable[[str], Array]:
         """Emits a result when it is asked for, so that a full tile pays nothing for the mask."""
+        done: dict[int, Array] = {}
 
-        @functools.cache
-        def emit(index: int) -> Array:
-            name, operands, params = self.instructions[index]
-            fn = supplied.get(name) or OPERATIONS[name][0]
-            return fn(*map(emit, operands), **params)
+        def emit(result: str) -> Array:
+            for index in self.results[result]:
+                if index not in done:
+                    name, operands, params = self.instructions[index]
+                    fn = supplied.get(name) or OPERATIONS[name][0]
+                    done[index] = fn(*(done[each] for each in operands), **params)
+            return done[index]
 
-        return lambda name: emit(self.results[name])
+        return emit

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._backends.native import kernel, library
-from jattn._backends.native.graph import Unsupported
-from jattn._backends.native.program import Differentiated, Program, translate
+from jattn._backends.native.assembler import Operand, Program
+from jattn._backends.native.program import Differentiated, translate
+from jattn._backends.splitter.values import Unsupported
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape, sum_to
 from jattn._core.varying import match_varying_axes
@@ -32,10 +33,14 @@ _TAKES = Takes(
     options=("bias", "dropout", "k_scale", "v_scale", "page_table"),
 )
 _GRADIENTS = ("q", "k", "v", "bias", "score_mod")
+# Beyond these, XLA's fused loops and matrix products beat the kernel's interpreter.
+_MOST_ARRAYS = 32
+_MOST_INSTRUCTIONS = 256
 
 
 def make_kernel() -> Kernel:
-    return Kernel("native", "cpu", _TAKES, kernel.tile, forward, backward, _GRADIENTS, _limits)
+    checks = _limits, _backward_limits, _too_slow
+    return Kernel("native", "cpu", _TAKES, kernel.tile, forward, backward, _GRADIENTS, *checks)
 
 
 def _limits(call: Call, device: Device) -> str | None:
@@ -43,16 +48,29 @@ def _limits(call: Call, device: Device) -> str | None:
         return "it multiplies in float32, and precision names another algorithm"
     if call.v.shape[-1] == 0:
         return "it takes no values of width 0"
-    if reason := library.missing():
-        return reason
-    call = _for_program(call)
-    try:
-        translate(call)
-        translate(
-            call, _differentiated(jax.tree.map(lambda x: _is_float(x) and _floats(x.shape), call))
-        )
+    return library.missing() or _untranslatable(call)
+
+
+def _backward_limits(call: Call, wanted: Any) -> str | None:
+    differentiated = _differentiated(_for_program(wanted))
+    return _untranslatable(call, differentiated) or _too_slow(call, differentiated)
+
+
+def _untranslatable(call: Call, differentiated: Differentiated | None = None) -> str | None:
+    try:  # without rows by distance, which a device's share of the sequence cannot use
+        translate(_for_program(call), differentiated, by_distance=False)
     except Unsupported as error:
         return f"for each score, the mask or score_mod needs {error}, which it lacks"
+    return None
+
+
+def _too_slow(call: Call, differentiated: Differentiated | None = None) -> str | None:
+    program = translate(_for_program(call), differentiated)
+    arrays, steps = len(program.arrays) + len(program.gradients), len(program.code)
+    if arrays > _MOST_ARRAYS:
+        return f"it is slow with {arrays} arrays or vector elements to read for each score"
+    if steps > _MOST_INSTRUCTIONS:
+        return f"it is slow with {steps} operations for each score"
     return None
 
 
@@ -77,10 +95,9 @@ def backward(
     zeros = [jnp.zeros(shape, leaves[i].dtype) for i, shape in differentiated]
     likes, pull_back = jax.vjp(arrays, *match_varying_axes(zeros, leaves))
     numbered = dict(enumerate(likes, len(program.arrays)))
-    # One number for a whole row of scores gets a gradient per row, which keeps the sums short.
     results = _gradient_results(call, grid, wanted) | {
-        number: _floats((*grid[:-1], 1) if x.shape[len(grid) - 1 :] == (1,) else x.shape)
-        for number, x in numbered.items()
+        number: _floats(_summed_in(operand, x.shape, grid))
+        for operand, (number, x) in zip(program.gradients, numbered.items(), strict=True)
     }
     found = _launch(call, program, rows, results)
     sums = [sum_to(found[number], x.shape) for number, x in numbered.items()]
@@ -151,8 +168,12 @@ def _gradient_results(call: Call, grid: Shape, wanted: Any) -> dict[Any, Any]:
     }
 
 
-def _is_float(x: Array) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+def _summed_in(operand: Operand, shape: Shape, grid: Shape) -> Shape:
+    """The shape in which the kernel sums the gradient of one of the program's arrays."""
+    if operand.value.by_distance:  # a row for each example and head, so that threads share none
+        return (*grid[:-2], *shape[-3:])
+    # One number for a whole row of scores gets a gradient per row, which keeps the sums short.
+    return (*grid[:-1], 1) if shape[len(grid) - 1 :] == (1,) else shape
 
 
 def _floats(shape: Shape) -> jax.ShapeDtypeStruct:

@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jattn._backends.splitter.values import Unsupported
+
 _INT32 = (-(2**31), 2**31 - 1)
-
-
-class Unsupported(Exception):
-    """A trace has something that the kernel lacks. The message names it."""
 
 
 class Node(NamedTuple):

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from jattn._backends.native import library
+from jattn._backends.native.assembler import Program
 from jattn._backends.native.layout import Layout
-from jattn._backends.native.program import Program
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
 from jattn._engine.call import Call

@@ -1,187 +1,165 @@
 """All that a call does to a score besides the softmax, as a short program for the kernel.
 
-Masks, modifiers, the bias, dropout and an int8 cache's scales all come the same way: their own JAX
-code is traced on a tile of one score, and the trace is translated. So does their derivative.
+Masks, modifiers, the bias and dropout all come the same way: their own JAX code is traced for one
+score, and the trace is translated. So does their derivative.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jattn._backends.native.graph import Graph, Node, Unsupported
-from jattn._backends.native.hoisted import Hoisted, Operand
-from jattn._backends.native.translate import Translator
+from jattn._backends.native import operations
+from jattn._backends.native.assembler import TRANSPOSES, Operand, Program, Stages, assemble
+from jattn._backends.native.graph import Graph
+from jattn._backends.splitter.distance import DistanceFinder
+from jattn._backends.splitter.split import Splitter
+from jattn._backends.splitter.values import Unsupported, Value, inputs_first
 from jattn._core.checks import Shape
+from jattn._core.user_function import type_of
 from jattn._engine.call import Call
-from jattn.masks._normal_form import sort_terms
+from jattn.masks._kinds import And, FromFn, intersect
+from jattn.masks._normal_form import operands, sort_terms
 
 Differentiated = tuple[tuple[int, Shape], ...]
 """Leaves of a call by their position, each with the shape of its gradient."""
 
-
-class Stages(NamedTuple):
-    """The values that each stage computes, its result last. See `Stage` in src/call.h."""
-
-    mask: Sequence[int] = ()
-    modify: Sequence[int] = ()
-    factor: Sequence[int] = ()
-    gradient: Sequence[int] = ()
+# A row by distance has q_len + k_len entries. It is used only where that is small beside the
+# queries themselves, so that no step of decoding costs in proportion to the cache's capacity.
+_FEW_QUERIES = 32
+_MOST_KEYS_PER_QUERY = 32
 
 
-@dataclass(frozen=True)
-class Program:
-    stages: list[tuple[int, int, int]]  # each one's first instruction, its end, and its result
-    code: list[tuple[str, int, int, int, int]]  # as `Instruction` in src/call.h
-    registers: int
-    arrays: list[Operand]  # what it reads; of the call's leaves
-    gradients: list[Operand]  # what it adds to; of those and, after them, the moving ones' tangents
-
-
-def translate(call: Call, differentiated: Differentiated | None = None) -> Program:
-    """For the forward pass, or for a backward pass that also differentiates the `moving` leaves."""
+def translate(
+    call: Call, differentiated: Differentiated | None = None, *, by_distance: bool = True
+) -> Program:
+    """The forward program, or the backward one that also gives these leaves' gradients."""
+    q_len, k_len = call.shape[-2:]
+    parts = () if call.mask is None else call.mask.parts()
+    by_distance &= call.score_mod is not None or any(isinstance(x, FromFn) for x in parts)
+    by_distance &= call.in_order and q_len > _FEW_QUERIES and k_len <= _MOST_KEYS_PER_QUERY * q_len
     leaves, tree = jax.tree.flatten(call)
-    types = tuple((x.shape, x.dtype) for x in leaves)
     widest = jax.dtypes.canonicalize_dtype(int)
-    return _translate(tree, types, call.positions.rank, call.in_order, differentiated, widest)
+    return _translate(tree, tuple(map(type_of, leaves)), differentiated, by_distance, widest)
 
 
-def _allowed(key: Array, call: Call) -> Array:
-    sorted_terms, positions = sort_terms(call.readable()), call.positions
-    terms = [sorted_terms.valid_keys(), sorted_terms.array()]
-    terms += [
-        x.allows(positions) for x in (*sorted_terms.segments, sorted_terms.rest) if x is not None
-    ]
-    if span := sorted_terms.span(positions):
-        terms += [span[0] <= key, key <= span[1]]
-    return functools.reduce(jnp.logical_and, [x for x in terms if x is not None])
+def _allowed(call: Call, key: Array) -> Array:
+    """`key` is the position that the kernel counts itself, with no array as long as the cache."""
+    terms = list(operands(call.readable(), And))
+    ranges = sort_terms(intersect(*(x for x in terms if not x.has_entry_per_key)))
+    others = [x for x in terms if not any(x is each for each in ranges.intervals)]
+    flags = [x.allows(call.positions) for x in others]
+    if span := ranges.span(call.positions):
+        flags += [span[0] <= key, key <= span[1]]
+    return functools.reduce(jnp.logical_and, flags)
 
 
-def _factor(_: Array, call: Call) -> Array:
-    one = jnp.ones((1,) * call.positions.rank, jnp.float32)
-    factors = [] if call.dropout is None else [call.dropout.apply(one, call.positions)]
-    factors += [] if call.v_scale is None else [call.v_scale]
-    return functools.reduce(jnp.multiply, factors).astype(jnp.float32)
+def _factor(call: Call) -> Array:
+    assert call.dropout is not None
+    return call.dropout.apply(jnp.float32(1), call.positions)
 
 
-def _modified(score: Array, call: Call) -> Array:
-    if call.k_scale is not None:
-        score *= call.k_scale.astype(score.dtype)
-    if call.score_mod is not None:
-        score = call.score_mod.modify(score, call.positions)
-    return score if call.bias is None else score + call.bias.astype(score.dtype)
+def _derivatives(
+    call: Call, score: Array, d_score: Array, tangents: dict[int, Array]
+) -> tuple[Array, Array]:
+    """The gradient of the product, and how the modified score follows the leaves' tangents.
+
+    In reverse mode, a table's gradient would be a whole table for each score. So that derivative is
+    taken forward, and `Graph.pull_back` transposes it into additions to single entries.
+    """
+    leaves, tree = jax.tree.flatten(call)
+
+    def of_leaves(changed: dict[int, Array]) -> Array:
+        return tree.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]).modified(score)
+
+    try:
+        (d_product,) = jax.vjp(call.modified, score)[1](d_score)
+        return d_product, jax.linearize(of_leaves, {i: leaves[i] for i in tangents})[1](tangents)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        raise Unsupported(f"a derivative that JAX cannot take ({error})") from error
 
 
 @functools.lru_cache(maxsize=256)
 def _translate(
-    tree: Any, types: Any, rank: int, in_order: bool, differentiated: Differentiated | None, _: Any
+    tree: Any, types: Any, differentiated: Differentiated | None, by_distance: bool, _: Any
 ) -> Program:
     """The last argument keeps a trace with 64-bit types apart from one without."""
-    translator, cell = Translator(rank), (1,) * rank
-    graph, count, positions = translator.graph, len(types), [i for i, _ in differentiated or ()]
-    tangents = [(shape, types[i][1]) for i, shape in differentiated or ()]
-    leaves = [
-        Hoisted(cell + shape[rank:], dtype, shape[:rank], frozenset([i]), tangent=i >= count)
-        for i, (shape, dtype) in enumerate([*types, *tangents])
-    ]
-    call, score = jax.tree.unflatten(tree, leaves[:count]), np.full(cell, graph.add("score"))
-    # The kernel counts the keys itself, so a step of decoding needs no flag for each slot.
-    key = np.full(cell, graph.add("key")) if in_order else call.positions.key
+    like = tree.unflatten(types)
+    splitter, builder = Splitter(like.shape, operations.lacks), _GraphBuilder()
+    call = tree.unflatten([splitter.array(i, x) for i, x in enumerate(types)])
+    if by_distance:
+        splitter.distances = DistanceFinder(*call.positions[1:], like.known_offset)
+    score = splitter.supplied("score", jnp.float32)
+    key = splitter.supplied("key", jnp.int32, "array") if like.in_order else call.positions.key
 
-    def trace(function: Callable[..., Any], *inputs: Any) -> list[int]:
-        like = [
-            x if isinstance(x, Hoisted) else jax.ShapeDtypeStruct(cell, "i4" if x is key else "f4")
-            for x in inputs
-        ]
-        results = translator.call(function, *inputs, types=like)
-        return [translator.values(x).item() for x in results]
-
-    def stage(function: Callable[[Array, Call], Array], first: Any, *needs: Any) -> list[int]:
+    def stage(function: Callable[..., Array], *inputs: Value, needs: Sequence[Any]) -> list[int]:
         if all(each is None for each in needs):
             return []
-        return trace(lambda x, *xs: function(x, tree.unflatten(xs)), first, *leaves[:count])
-
-    def linearized(score: Array, d_score: Array, *arrays: Array) -> tuple[Array, Array]:
-        def modified(score: Array, *moved: Array) -> Array:
-            given = dict(enumerate(arrays[:count])) | dict(zip(positions, moved, strict=True))
-            return _modified(score, tree.unflatten(given.values()))
-
-        try:
-            result, derivative = jax.linearize(modified, score, *(arrays[i] for i in positions))
-        except (NotImplementedError, TypeError, ValueError) as error:  # it may still run forward
-            raise Unsupported(f"a derivative that JAX cannot take ({error})") from error
-        return result, derivative(d_score, *arrays[count:])
+        return [builder.node(splitter.call(function, call, *inputs))]
 
     stages = Stages(
-        stage(_allowed, key, call.mask, call.bias),
-        stage(_modified, score, call.k_scale, call.score_mod, call.bias),
-        stage(_factor, score, call.dropout, call.v_scale),
+        stage(_allowed, key, needs=(call.mask, call.bias)),
+        stage(Call.modified, score, needs=(call.score_mod, call.bias)),
+        stage(_factor, needs=(call.dropout,)),
     )
     if differentiated is not None and stages.modify:
-        tangent = np.full(cell, graph.add("tangent", tangent=True))
-        result, d_result = trace(linearized, score, tangent, *leaves)
-        stages = stages._replace(modify=[result], gradient=_gradient(graph, d_result))
-    return _assemble(graph, stages, translator.operands)
+        tangents = {
+            i: splitter.array(number, types[i].update(shape=shape), "tangent")
+            for number, (i, shape) in enumerate(differentiated, len(types))
+        }
+        d_score = splitter.supplied("d_score", jnp.float32)
+        derivatives = splitter.call(_derivatives, call, score, d_score, tangents)
+        stages = stages._replace(gradient=_gradient(builder.graph, *map(builder.node, derivatives)))
+    return assemble(builder.graph, stages, list(builder.operands))
 
 
-def _gradient(graph: Graph, d_result: int) -> list[int]:
+def _gradient(graph: Graph, d_product: int, tangent: int) -> list[int]:
     d_score, zero = graph.add("d_score"), graph.constant(0.0)
-    d_product, additions = zero, []
-    for source, cotangent in graph.pull_back(d_result, d_score):
-        if cotangent != d_score:  # a masked score's gradient is 0, but may have met a NaN since
-            cotangent = graph.add("select", graph.add("ne_f", d_score, zero), cotangent, zero)
-        if source.operation == "tangent":
-            d_product = cotangent
-        else:
-            operation = "scatter" if source.operation == "gather" else "accumulate"
-            additions.append(graph.add(operation, cotangent, *source.inputs, number=source.number))
-    return [d_score, *additions, d_product] if additions or d_product != d_score else []
+
+    def if_unmasked(x: int) -> int:  # a masked score's gradient is 0, but may have met a NaN since
+        return x if x == d_score else graph.add("select", graph.add("ne_f", d_score, zero), x, zero)
+
+    additions = [
+        graph.add(TRANSPOSES[read.operation], if_unmasked(x), *read.inputs, number=read.number)
+        for read, x in graph.pull_back(tangent, d_score)
+    ]
+    return [*additions, if_unmasked(d_product)] if additions or d_product != d_score else []
 
 
-def _assemble(graph: Graph, stages: Stages, operands: list[Operand]) -> Program:
-    """Lists the nodes that each stage needs, in order, and gives each a register."""
-    nodes: list[Node] = []  # whose inputs are now places in this list
-    in_modify: dict[int, int] = {}
-    routines = []
-    for name, values in stages._asdict().items():
-        places = in_modify if name in ("modify", "gradient") else {}
-        begin = len(nodes)
-        for value in sorted(_needed(graph, values) - places.keys()):
-            if value in graph.tangents:
-                raise Unsupported("a derivative that is not linear")
-            node, places[value] = graph.nodes[value], len(nodes)
-            nodes.append(node._replace(inputs=tuple(places[x] for x in node.inputs)))
-        routines.append((begin, len(nodes), places[values[-1]] if values else 0))
+class _GraphBuilder:
+    """Turns the splitter's values into the kernel's nodes. Hoisted ones become arrays to read."""
 
-    last_use = {x: place for place, node in enumerate(nodes) for x in node.inputs}
-    last_use |= {result: len(nodes) for begin, end, result in routines[1:] if begin < end}
-    arrays: dict[Operand, int] = {}
-    gradients: dict[Operand, int] = {}
-    busy_until: list[int] = []  # for each register
-    code = []
-    for place, (operation, inputs, number) in enumerate(nodes):
-        a, b, c = (inputs * 3 or (0, 0, 0))[:3]  # an unused one must still be readable
-        if operation in ("load", "gather", "accumulate", "scatter"):
-            numbers = arrays if operation in ("load", "gather") else gradients
-            c = numbers.setdefault(operands[number], len(numbers))
-        elif operation == "constant":
-            c = number
-        register = 0
-        if inputs and operation not in ("accumulate", "scatter"):
-            register = next((i for i, x in enumerate(busy_until) if x <= place), len(busy_until))
-            busy_until[register : register + 1] = [last_use.get(place, place)]
-        code.append((operation, register, a, b, c))
-    return Program(routines, code, len(busy_until), list(arrays), list(gradients))
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.operands: dict[Operand, int] = {}  # with their numbers
+        self._nodes: dict[Value, int] = {}
 
+    def node(self, result: Value) -> int:
+        for value in inputs_first([result], lambda x: x.in_kernel and x not in self._nodes):
+            if value not in self._nodes:
+                self._nodes[value] = self._add(value)
+        return self._nodes[result]
 
-def _needed(graph: Graph, values: Sequence[int]) -> set[int]:
-    needed = set(values)
-    for value in range(max(values, default=-1), -1, -1):
-        if value in needed:
-            needed.update(graph.nodes[value].inputs)
-    return needed
+    def _add(self, value: Value) -> int:
+        if value.name == "constant":
+            return self.graph.constant(value.params["value"])
+        if not value.in_kernel:
+            return self._read("load_by_distance" if value.by_distance else "load", Operand(value))
+        inputs = [self._nodes[x] for x in value.inputs]
+        if value.name == "look_up":
+            table, (index,) = value.params["table"], inputs
+            if max(table.grid) > 1:
+                index = self.graph.add("add_i", index, self._read("load", Operand(table, "start")))
+            return self._read("gather", Operand(table, "table"), index)
+        rule = operations.rule(self.graph, value) if inputs else None
+        return rule(*inputs) if rule else self.graph.add(value.name)  # as "score" is
+
+    def _read(self, operation: str, operand: Operand, *inputs: int) -> int:
+        if not operations.kind_of(operand.value.dtype):
+            raise Unsupported(f"an array of {operand.value.dtype}")
+        tangent = "tangent" in operand.value.sources and operand.role != "start"
+        number = self.operands.setdefault(operand, len(self.operands))
+        return self.graph.add(operation, *inputs, number=number, tangent=tangent)

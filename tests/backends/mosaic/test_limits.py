@@ -14,7 +14,7 @@ from jattn import masks, scores
 from jattn._backends.mosaic import backend as mosaic
 from jattn._backends.mosaic import blocks, ptxas
 from jattn._backends.mosaic.formula import Formula
-from jattn._backends.mosaic.operations import OPERATIONS, UNCHANGED
+from jattn._backends.mosaic.operations import OPERATIONS
 from jattn._dispatch.options import Options
 from jattn._engine.device import Device
 from tests.support import functions
@@ -72,8 +72,7 @@ def test_the_functions_that_are_tested_use_every_operation():
     mask = masks.from_fn(functions.intricate_mask, np.arange(512))
     score_mod = scores.from_fn(functions.intricate_modifier, TABLE)
     formula = Formula(call(mask=mask, score_mod=score_mod), slope=True)
-    unused = OPERATIONS.keys() - {value.primitive.name for value in formula.operations}
-    assert unused <= {*UNCHANGED, "one_minus_square"}  # which only newer JAX has
+    assert {value.name for value in formula.operations} == OPERATIONS.keys()
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,7 @@ def test_a_function_without_a_derivative_still_runs_forward():
                     )
                 )
             },
-            "reference",
+            "native",
         ),
         (
             {

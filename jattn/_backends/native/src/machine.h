@@ -51,8 +51,10 @@ class Machine {
         case Operation::key: value = indices(place); break;
         case Operation::constant: value = {constants_[i], 0}; break;
         case Operation::load: value = entries(next.c, place); break;
+        case Operation::load_by_distance: value = load_by_distance(next, place); break;
         case Operation::gather: value = gather(next, place.keys); break;
         case Operation::accumulate: accumulate(next, place); break;
+        case Operation::accumulate_by_distance: accumulate_by_distance(next, place); break;
         case Operation::scatter: scatter(next, place.keys); break;
         default: value = compute(next, place.keys);
       }
@@ -161,6 +163,46 @@ class Machine {
         const int32_t bits = kBoolean ? -(from[n][j] != 0) : load<int32_t>(from[n] + j * kSize);
         std::memcpy(to[j] + n, &bits, sizeof bits);
       }
+    }
+  }
+
+  // A row by distance has the entry for query i and key j at i - j + k_len - 1. This is the entry
+  // of one lane for the strip's first key. Those of the later keys lie before it.
+  float* in_row(Index name, Place place, int lane) const {
+    const Index at = place.lane + lane, key = keys_->slots.first + place.key;
+    const Index entry = tile_->position[at] - key + call_.k_len - 1;
+    return plan_.rows_of<float>(head_, name, *tile_)[at] + entry;
+  }
+
+  // Whether the lanes hold consecutive queries of one head, whose entries then form a vector.
+  bool consecutive(Place place) const {
+    return call_.members == 1 && place.lane + kLanes <= tile_->rows;
+  }
+
+  Strip load_by_distance(const Instruction& next, Place place) {
+    if (consecutive(place)) return {in_row(kNames + next.c, place, 0), -1};
+    float* const to = registers_[next.to];
+    for (int n = 0; n < kLanes; ++n) {
+      const float* from = in_row(kNames + next.c, place, n);
+      for (int j = 0; j < place.keys; ++j) std::memcpy(to + j * kLanes + n, from - j, 4);
+    }
+    return {to, kLanes};
+  }
+
+  __attribute__((noinline)) void accumulate_by_distance(const Instruction& next, Place place) {
+    const Index name = call_.first_gradient + next.c;
+    const Strip value = values_[next.a];
+    if (consecutive(place)) {
+      float* const to = in_row(name, place, 0);
+      // Keys a vector apart follow each other, as a load that overlaps the last store would stall.
+      for (int first = 0; first < kLanes; ++first) {
+        for (int j = first; j < place.keys; j += kLanes) store(to - j, load(to - j) + value.at(j));
+      }
+      return;
+    }
+    for (int n = 0; n < std::min(kLanes, tile_->rows - place.lane); ++n) {
+      float* const to = in_row(name, place, n);
+      for (int j = 0; j < place.keys; ++j) to[-j] += value.data[j * value.step + n];
     }
   }
 

@@ -27,8 +27,6 @@
   X(pow_f, Vec, by_lane(::powf, a, b))                      \
   X(rem_f, Vec, by_lane(::fmodf, a, b))                     \
   X(atan2_f, Vec, by_lane(::atan2f, a, b))                  \
-  X(erf_f, Vec, by_lane(::erff, a))                         \
-  X(expm1_f, Vec, by_lane(::expm1f, a))                     \
   X(integer_f, Vec, truncate(a))                            \
   X(add_i, Bits, a + b)                                     \
   X(sub_i, Bits, a - b)                                     \
@@ -58,15 +56,17 @@
   X(select, Ints, a < 0 ? b : c)
 
 // Here c is a plain number, not an instruction's.
-#define JATTN_ACCESS(X)                                                          \
-  X(score)      /* the scaled product of the query and the key */                \
-  X(d_score)    /* the gradient of Modify's result */                            \
-  X(key)        /* the index of the key */                                       \
-  X(constant)   /* the bits of c */                                              \
-  X(load)       /* the score's own entry of the program's array c */             \
-  X(gather)     /* entry a of the flat array c */                                \
-  X(accumulate) /* adds a to the score's own entry of gradient c */              \
-  X(scatter)    /* adds a to entry b of the flat gradient c */
+#define JATTN_ACCESS(X)                                                           \
+  X(score)                  /* the scaled product of the query and the key */     \
+  X(d_score)                /* the gradient of Modify's result */                 \
+  X(key)                    /* the index of the key */                            \
+  X(constant)               /* the bits of c */                                   \
+  X(load)                   /* the score's own entry of the program's array c */  \
+  X(load_by_distance)       /* its distance's entry of the row c */               \
+  X(gather)                 /* entry a of the flat array c */                     \
+  X(accumulate)             /* adds a to the score's own entry of gradient c */   \
+  X(accumulate_by_distance) /* adds a to its distance's entry of gradient c */    \
+  X(scatter)                /* adds a to entry b of the flat gradient c */
 // clang-format on
 
 namespace jattn {

@@ -1,19 +1,18 @@
-"""The primitives that move elements: by indices that the trace fixes, or that each score gives."""
+"""The primitives that move elements: by fixed indices, or by those that each score computes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jattn._backends.native.graph import Unsupported
-from jattn._backends.native.hoisted import Hoisted, Operand
+from jattn._backends.splitter.values import Value
 from jattn._core.checks import Shape
 
 
-def rearrangement(name: str, params: dict[str, Any], shape: Shape) -> Callable[..., Any] | None:
+def rearrangement(name: str, params: Mapping[str, Any], shape: Shape) -> Callable[..., Any] | None:
     """The primitive as a NumPy function that gives a list of results, if it only moves elements."""
 
     def broadcast(x: np.ndarray) -> list[np.ndarray]:
@@ -40,35 +39,16 @@ def rearrangement(name: str, params: dict[str, Any], shape: Shape) -> Callable[.
     return rules.get(name)
 
 
-def look_up(translator: Any, equation: Any, inputs: list[Any]) -> np.ndarray:
-    """A `gather` or `dynamic_slice`, as lookups in the flattened table."""
-    name, params, graph = equation.primitive.name, equation.params, translator.graph
-    table, *indices = inputs
-    if not isinstance(table, Hoisted):
-        raise Unsupported(f"{name} from an array that depends on both query and key")
-    if math.prod(table.grid + table.shape) >= 2**31:
-        raise Unsupported(f"{name} from an array of 2**31 entries or more")
+def flat_indices(value: Value, *indices: Array) -> tuple[Array, Array]:
+    """For a `gather` or `dynamic_slice`: where each result lies in the flattened table.
 
-    def where(*indices: Array) -> tuple[Array, Array]:
-        if name == "gather":
-            return _gathered(table.shape, equation.outvars[0].aval.shape, params, *indices)
-        sizes = params["slice_sizes"]
-        flat, inside = _flat(table.shape, sizes, dict(enumerate(indices)))
-        return flat + _offsets(table.shape, sizes), inside
-
-    def entry(index: int) -> int:
-        if math.prod(table.grid) > 1:
-            index = graph.add("add_i", index, translator.read("load", Operand(table, "start")))
-        return int(translator.read("gather", Operand(table, "table"), index))
-
-    types = [x.aval for x in equation.invars[1:]]
-    flat, inside = map(translator.values, translator.call(where, *indices, types=types))
-    found = [entry(int(each)) for each in flat.flat]
-    if params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP:
-        fill = graph.constant(np.asarray(params["fill_value"], table.dtype))
-        pairs = zip(inside.flat, found, strict=True)
-        found = [graph.add("select", int(ok), x, fill) for ok, x in pairs]
-    return np.array(found, int).reshape(flat.shape)
+    Also whether its index was in range.
+    """
+    shape, sizes = value.inputs[0].shape, value.params["slice_sizes"]
+    if value.name == "gather":
+        return _gathered(shape, value.shape, value.params, *indices)
+    flat, inside = _flat(shape, sizes, dict(enumerate(indices)))
+    return flat + _offsets(shape, sizes), inside
 
 
 def _flat(shape: Shape, sizes: Shape, starts: dict[int, Array]) -> tuple[Array, Array]:
@@ -90,7 +70,7 @@ def _offsets(shape: Shape, sizes: Shape) -> np.ndarray:
 
 
 def _gathered(
-    shape: Shape, result: Shape, params: dict[str, Any], indices: Array
+    shape: Shape, result: Shape, params: Mapping[str, Any], indices: Array
 ) -> tuple[Array, Array]:
     numbers, sizes, batch = params["dimension_numbers"], params["slice_sizes"], indices.shape[:-1]
     starts = {axis: indices[..., i] for i, axis in enumerate(numbers.start_index_map)}
