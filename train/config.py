@@ -12,17 +12,8 @@ MAX_TOKENS = 2**25  # in one batch, and in the evaluation set
 _MIN_PROMPTS = 256  # with fewer, a toy task cannot be split into seen and unseen prompts
 _BACKENDS = ("auto", "reference", "tiled", "native", "cudnn", "mosaic", "splash")
 
-# Changing one of these would make a saved run another model, or train it on its held-out data.
-FIXED_ON_RESUME = (
-    "task",
-    "length",
-    "symbols",
-    "d_model",
-    "num_layers",
-    "num_heads",
-    "positions",
-    "seed",
-)
+# Changing one of these on resume would give another model, or train it on its held-out data.
+IMMUTABLE = ("task", "length", "symbols", "d_model", "num_layers", "num_heads", "positions", "seed")
 
 
 def _setting(default: Any, meaning: str, *allowed: Any) -> Any:

@@ -1,8 +1,20 @@
 """Helpers for the tests of train/."""
 
 import itertools
+import json
+import shlex
 
 from train import steps
+
+# Most tests share these settings, so that they share the compiled functions too.
+TINY = shlex.split(
+    "--set length=3 symbols=7 d_model=8 num_heads=2 num_layers=1 batch_size=5 eval_size=12 "
+    "steps=8 eval_every=1 checkpoint_every=2"
+)
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def contents(folder):

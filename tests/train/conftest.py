@@ -1,18 +1,11 @@
-import json
-import shlex
 import shutil
 from typing import NamedTuple
 
 import pytest
 
+from tests.support.training import TINY, read_metrics
 from train.cli import main
 from train.manage import results
-
-# Most tests share these settings, so that they share the compiled functions too.
-TINY = shlex.split(
-    "--set length=3 symbols=7 d_model=8 num_heads=2 num_layers=1 batch_size=5 eval_size=12 "
-    "steps=8 eval_every=1 checkpoint_every=2"
-)
 
 
 class Outcome(NamedTuple):
@@ -69,7 +62,4 @@ def saved(unbroken, tmp_path):
 
 @pytest.fixture
 def metrics():
-    def read(folder):
-        return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-
-    return read
+    return read_metrics

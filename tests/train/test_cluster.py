@@ -6,20 +6,18 @@ import jax
 import pytest
 
 
+def joining(address, count, index, detection):
+    options = {"coordinator_bind_address": address, "cluster_detection_method": detection}
+    return (address, count, index), options | {"initialization_timeout": 360}
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("--distributed", ((), {"initialization_timeout": 360})),
+        ("--distributed", joining(None, None, None, None)),
         (
             "--coordinator 127.0.0.1:9 --num-processes 3 --process-id 2",
-            (
-                ("127.0.0.1:9", 3, 2),
-                {
-                    "coordinator_bind_address": "127.0.0.1:9",
-                    "cluster_detection_method": "deactivate",
-                    "initialization_timeout": 360,
-                },
-            ),
+            joining("127.0.0.1:9", 3, 2, "deactivate"),
         ),
         ("--resume", None),
     ],

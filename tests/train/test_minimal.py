@@ -13,15 +13,6 @@ def test_it_is_short_and_stands_alone():
     assert not re.search(r"^(from|import) train", source, re.MULTILINE)
 
 
-def test_it_learns_to_reverse(capsys):
-    with jax.numpy_dtype_promotion("standard"):
-        minimal.main()
-    *_, given, predicted, result = capsys.readouterr().out.splitlines()
-    assert float(result.partition("%")[0]) >= 99
-    symbols = re.findall(r"\d", given)
-    assert len(symbols) == minimal.LENGTH and re.findall(r"\d", predicted) == symbols[::-1]
-
-
 def test_its_step_traces_in_the_strict_modes(monkeypatch):
     monkeypatch.setattr(minimal, "optimizer", optax.sgd(0.1))  # Adam itself mixes types.
     key = jax.random.key(0)

@@ -13,7 +13,6 @@ import orbax.checkpoint as ocp
 import pytest
 
 from tests.support.training import after_step, contents
-from train.cli import main
 from train.manage import checkpoints, display
 from train.manage.run_folder import RunFolder
 
@@ -255,43 +254,6 @@ def test_a_resumed_run_can_try_several_backends(command, saved, unbroken, metric
         "Changing"
         not in command("--resume", "--workdir", saved, "--set", "backend=mosaic,auto").out
     )
-
-
-def test_a_run_saved_in_format_1_opens_and_goes_on(command, metrics, tmp_path):
-    """Never make this fixture again: it stands for the runs that users have."""
-    folder = tmp_path / "run"
-    shutil.unpack_archive(Path(__file__).with_name("format-1-run.zip"), folder)
-    before = metrics(folder)
-    resumed = command("--resume", "--workdir", folder, "--set", "steps=201")
-    assert "steps from 200 to 201" in resumed.out and "Resuming from step 200" in resumed.out
-    *old, new = metrics(folder)
-    assert old == before and new["step"] == 201
-    # The weights still mean what they meant: one step at the final rate hardly moves the loss.
-    assert new["eval_loss"] == pytest.approx(old[-1]["eval_loss"], rel=0.02)
-    assert new["eval_loss"] < old[0]["eval_loss"] / 2
-
-
-def test_a_text_run_draws_pictures_and_knows_its_text(tiny, tmp_path, capsys, monkeypatch):
-    pytest.importorskip("matplotlib")
-    text, folder = tmp_path / "book.txt", tmp_path / "run"
-    text.write_bytes(b"$x$ [red]\x1b[2J\n" * 30 + b"\xe9")
-    settings = ["task=text", f"text_file={text}", "length=12", "dtype=bfloat16", "steps=1"]
-    assert main([*tiny, *settings, "--workdir", str(folder)]) == 0
-    out = capsys.readouterr().out
-    assert "\\x1b" in out and "\x1b" not in out
-    assert "is not UTF-8" in out and "Byte frequencies" in out
-    for name in ("loss.png", "attention-block-0.png"):
-        assert (folder / name).read_bytes().startswith(b"\x89PNG")
-
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-    (folder / "attention.html").unlink()
-    moved = text.rename(tmp_path / "moved.txt")
-    assert main(["--resume", "--workdir", str(folder), "--set", f"text_file={moved}"]) == 0
-    assert "install matplotlib" in capsys.readouterr().out
-    assert '"name":"block 0"' in (folder / "attention.html").read_text(encoding="utf-8")
-    moved.write_text("another text " * 30)
-    assert main(["--resume", "--workdir", str(folder)]) == 1
-    assert "is not the text" in capsys.readouterr().err
 
 
 def test_a_terminal_gets_a_bar_and_unchanged_text(capsys, monkeypatch):

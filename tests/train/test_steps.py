@@ -110,20 +110,20 @@ def test_the_training_step_lowers_for_accelerators(platform, name):
     assert ("xbf16>" in text) == (config.dtype == "bfloat16")
 
 
-@pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(
     "settings",
     [{}, {"task": "text", "text_file": "unread", "positions": "rope", "dtype": "bfloat16"}],
     ids=["learned", "rope"],
 )
-def test_every_step_traces_in_the_strict_modes(settings, x64):
+def test_every_step_traces_in_the_strict_modes(settings):
+    """With x64, as the other tests already run these modes without it."""
     config = Config(num_layers=1, **SIZES, **settings)
     shape = (config.batch_size, config.context + 1)
     batch = Batch(np.zeros(shape, np.int32), np.ones(shape, bool))
     with (
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
-        jax.enable_x64(x64),
+        jax.enable_x64(),
     ):
         state = steps.initial_state.eval_shape(config)
         assert steps.train_step.eval_shape(config, state, batch)[1].dtype == np.float32

@@ -34,17 +34,14 @@ def join(
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     timer.start()
     try:
-        if coordinator is None:
-            jax.distributed.initialize(initialization_timeout=seconds + _GRACE_SECONDS)
-        else:
-            jax.distributed.initialize(
-                coordinator,
-                num_processes,
-                process_id,
-                coordinator_bind_address=coordinator,  # JAX's default is every interface
-                cluster_detection_method="deactivate",
-                initialization_timeout=seconds + _GRACE_SECONDS,
-            )
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            coordinator_bind_address=coordinator,  # JAX's default is every interface
+            cluster_detection_method="deactivate" if coordinator else None,
+            initialization_timeout=seconds + _GRACE_SECONDS,
+        )
     except (ValueError, RuntimeError) as error:
         raise TrainError(
             f"Could not join the other processes ({error}). Give each one --coordinator, "

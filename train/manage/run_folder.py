@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from train.config import FIXED_ON_RESUME, Config
+from train.config import IMMUTABLE, Config
 from train.errors import TrainError
 from train.manage import checkpoints, config_files, display, metrics
 
@@ -38,9 +38,11 @@ class RunFolder:
         made = [folder for folder in (parent, *parent.parents) if not folder.exists()]
         try:
             parent.mkdir(parents=True, exist_ok=True)
-            if path is None:
-                path = _make_numbered(task)
-                made.insert(0, path)
+            numbered = (_RUNS / f"{task}-{number}" for number in itertools.count(1))
+            while path is None:
+                with contextlib.suppress(FileExistsError):
+                    (candidate := next(numbered)).mkdir()
+                    path, made = candidate, [candidate, *made]
             yield cls(path)
         finally:
             for folder in made:
@@ -100,7 +102,7 @@ class RunFolder:
             for key, value in requested.items()
             if value != getattr(saved, key)
         }
-        if forbidden := [changes[key] for key in FIXED_ON_RESUME if key in changes]:
+        if forbidden := [changes[key] for key in IMMUTABLE if key in changes]:
             raise TrainError(
                 f"The run in {self.path} cannot change {', '.join(forbidden)}. Resume without "
                 "--config and these settings, or start a new run."
@@ -130,15 +132,6 @@ class RunFolder:
 
     def append_metrics(self, row: dict[str, float]) -> None:
         _write(self.metrics_file, "a", json.dumps(row) + "\n")
-
-
-def _make_numbered(task: str) -> Path:
-    numbers = itertools.count(1)
-    while True:
-        with contextlib.suppress(FileExistsError):
-            path = _RUNS / f"{task}-{next(numbers)}"
-            path.mkdir()
-            return path
 
 
 def _replace(path: Path, text: str) -> None:
