@@ -136,9 +136,12 @@ class MultiHeadAttention(nnx.Module):
         dtype: DTypeLike | None = None,
         window: int | None = None,
         keep: int = 0,
+        pages: int | None = None,
+        page_size: int = 64,
     ) -> KVCache:
         """`KVCache.create` with this layer's sizes, and by default its or its parameters' dtype."""
         sizes = {"batch": batch, "capacity": capacity, "window": window, "keep": keep}
+        sizes |= {"pages": pages, "page_size": page_size}
         return self._layer().init_cache(dtype, **sizes)
 
     @checks_keywords

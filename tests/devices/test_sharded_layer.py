@@ -96,6 +96,23 @@ def test_decoding(kind, plan, options):
         assert cache.k.addressable_shards[0].data.shape[1] == 4 // mesh.shape["model"]
 
 
+def test_a_paged_cache_and_sown_statistics_are_split_by_heads(kind):
+    module, whole, split, mesh = sharded(kind, "tensor-parallel")
+
+    @jax.jit
+    def run(variables, cache):
+        options = {"sow_statistics": True, "mutable": "intermediates"}
+        (y, _), sown = module.apply(variables, X, cache, LENGTHS, method="decode", **options)
+        return y, sown["intermediates"]["attention_statistics"][0].key_mass
+
+    sizes = {"method": "init_cache", "batch": 4, "capacity": 8, "pages": 7, "page_size": 3}
+    with jax.set_mesh(mesh):
+        cache = module.apply(split, **sizes)
+        results = run(split, cache)
+    assert cache.k.addressable_shards[0].data.shape == (1, 7, 3, 6)
+    jax.tree.map(oracle.assert_close, results, run(whole, module.apply(whole, **sizes)))
+
+
 def test_a_tensor_parallel_step_only_sums(kind):
     layer, mesh = layers.Linen(12, num_heads=4), mesh_of(kind, (1, 4))
     specs = {name: P("model") if name == "out" else P(None, "model") for name in layer.params}

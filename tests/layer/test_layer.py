@@ -126,8 +126,6 @@ def test_dropout_acts_only_when_asked_and_keeps_the_mask():
     changed = np.where(np.arange(7)[:, None] > 3, 0, X)
     oracle.assert_close(layer(changed, mask=CAUSAL, deterministic=False)[:, :4], dropped[:, :4])
     oracle.assert_close(layer(X, mask=CAUSAL, deterministic=False, method="trace").output, dropped)
-    with pytest.raises(ValueError, match="deterministic=False"):
-        layer(X)
 
 
 def test_mixed_precision():
@@ -215,8 +213,6 @@ def test_trace_is_a_pytree_that_prints_as_a_table():
 def test_weights_beyond_the_limit_are_refused_unbuilt():
     with pytest.raises(ValueError, match=r"4,800,000,000 bytes.*max_weight_bytes"):
         layers.Linen(12, num_heads=3)(np.zeros((20_000, 12), "f4"), method="trace")
-    with pytest.raises(ValueError, match="max_weight_bytes"):
-        layers.Linen(12, num_heads=3, sow_weights=True, max_weight_bytes=1175)(X)
     assert (
         layers.Linen(12, num_heads=3, max_weight_bytes=1176)(X, method="trace").weights.nbytes
         == 1176
@@ -242,6 +238,8 @@ def test_weights_beyond_the_limit_are_refused_unbuilt():
         ({}, {"x": X[..., :9]}, ValueError, "feature"),
         ({}, {"context": masks.causal()}, TypeError, "mask="),
         ({}, {"context": X[0]}, ValueError, "context"),
+        ({"dropout_rate": 0.5}, {}, ValueError, "deterministic=False"),
+        ({"max_weight_bytes": 1175}, {"sow_weights": True}, ValueError, "max_weight_bytes"),
         ({"backend": ("tiled", "flash")}, {}, ValueError, "backend must be"),
         ({"backend": ["cudnn", "splash"]}, {}, ValueError, "not cudnn, as .*not splash, as"),
         ({}, {"mask": masks.selected(np.full((1, 7, 1), 7))}, ValueError, "among 7 keys"),

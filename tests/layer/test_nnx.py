@@ -42,6 +42,7 @@ def both(method, *args, context_features=10, **options):
         ("project_heads", [X, CONTEXT], POSITIONS),
         ("project_output", [normal(3, 2, 6, 7, 5), X], {}),
         ("init_cache", [], {"batch": 2, "capacity": 9, "dtype": "f2", "window": 5, "keep": 1}),
+        ("init_cache", [], {"batch": 2, "capacity": 9, "pages": 5, "page_size": 4}),
     ],
 )
 def test_a_method_equals_linens(method, args, options):
@@ -54,6 +55,19 @@ def test_decode_equals_linens():
     linen, ours = both("decode", X, cache, np.array([7, 4]), context_features=None, **options)
     jax.tree.map(np.testing.assert_array_equal, linen, ours)
     assert set(ours[1]) == {"attention_weights", "attention_statistics"}
+
+
+def test_dtype_and_param_dtype():
+    def build():
+        types = {"dtype": jnp.float16, "param_dtype": jnp.bfloat16, "qk_norm": True}
+        module = jattn.nnx.MultiHeadAttention(in_features=12, rngs=nnx.Rngs(0), **ALL, **types)
+        return module(X), nnx.state(module)
+
+    y, state = jax.eval_shape(build)
+    assert (y.dtype.name, {x.dtype.name for x in jax.tree.leaves(state)}) == (
+        "float16",
+        {"bfloat16"},
+    )
 
 
 def test_flax_nnx_state_loads_too():

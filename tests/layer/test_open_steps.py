@@ -65,6 +65,16 @@ def test_a_cache_takes_its_sizes_and_type_from_the_layer():
         jattn.MultiHeadAttention(3).init_cache(batch=2, capacity=9)
 
 
+def test_a_paged_cache():
+    layer = layers.Linen(12, **SIZES, **VARIANTS)
+    cache = layer(method="init_cache", batch=2, capacity=20, pages=7, page_size=3)
+    assert (cache.k.shape, cache.v.shape) == ((3, 7, 3, 4), (3, 7, 3, 5))
+    y, cache = layer(X, cache, method="decode")
+    expected = layers.expected(layer.params, X, positions=np.arange(7)[None], allowed=CAUSAL)
+    oracle.assert_close(y, expected)
+    assert cache.free_pages == 1
+
+
 def test_the_projections_are_captured_and_intercepted_as_flaxs_are():
     ours, theirs = jattn.MultiHeadAttention(3, use_bias=True), nn.MultiHeadDotProductAttention(3)
     variables = layers.random_like(jax.eval_shape(theirs.init, KEY, X))

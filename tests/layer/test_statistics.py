@@ -51,10 +51,11 @@ def test_sowing_changes_no_output_and_can_be_set_for_one_call():
     assert not layer.intermediates
 
 
-def test_a_decoding_step_sows_those_of_its_real_tokens():
+@pytest.mark.parametrize("paging", [{}, {"pages": 5, "page_size": 3}])
+def test_a_decoding_step_sows_those_of_its_real_tokens(paging):
     layer, lengths = layers.Linen(12, **SETTINGS), np.array([7, 4])
     real = np.arange(7)[:, None] < lengths[:, None, None]
-    cache = layer(method="init_cache", batch=2, capacity=7)
+    cache = layer(method="init_cache", batch=2, capacity=7, **paging)
     layer(np.where(real, X, np.nan), cache, lengths, method="decode", sow_statistics=True)
     (found,) = layer.intermediates["attention_statistics"]
     assert_describes(found, layer, CAUSAL & real[:, None])
