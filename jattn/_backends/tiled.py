@@ -1,16 +1,21 @@
 """The engine's loops in pure JAX. All that is left to say here is how large their tiles are."""
 
 import math
+from collections.abc import Sequence
 
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
+from jattn._engine.loops import STRIPS
 from jattn._engine.online import Tiled
 from jattn.masks._normal_form import sort_terms
 
+FEW_QUERIES = 32  # as in a step of decoding
+ACCELERATOR_SCORES = 2**28  # the most that a call may hold at one time: 1 GiB of float32
+
 _CPU_SIDE = 512  # a float32 tile of 512 x 512 scores stays in the second-level cache
 _ACCELERATOR_SIDE = 1024
-_ACCELERATOR_SCORES = 2**27  # half a GiB of float32 in one step
 _SMALLEST_SIDE = 128
+_FEWEST_SCORES = 2**23  # in an accelerator's step; with fewer, launching it would cost more
 
 
 def tile_for(call: Call, platform: str) -> Shape:
@@ -19,28 +24,57 @@ def tile_for(call: Call, platform: str) -> Shape:
 
 def cpu_tile(call: Call) -> Shape:
     """Few heads at a time, so that a tile stays in the cache."""
-    (*leading, q_len, _), k_len = call.shape, call.key_count
+    *leading, q_len, k_len = call.shape
     side = _side(call, _CPU_SIDE)
-    queries, keys = _even_split(q_len, side), _even_split(k_len, side)
+    queries, keys = _even_split(q_len, side), _even_split(call.key_count, side)
     room = _CPU_SIDE**2 // (max(queries, call.q.shape[-1]) * keys)
-    sizes: list[int] = []
-    for axis, size in enumerate(reversed(leading)):
-        if axis >= 2 and keys < k_len:  # examples apart, as each may skip other tiles
-            room = 1
-        sizes.insert(0, max(n for n in range(1, max(min(size, room), 1) + 1) if size % n == 0))
-        room //= sizes[0]
-    return (*sizes, queries, keys)
+    if call.key_list is not None:  # a group shares its gathered keys
+        room *= leading[-1]
+    elif keys < k_len:  # examples apart, as each may skip other tiles
+        leading[:-2] = [1] * len(leading[:-2])
+    return (*_largest_part(leading, room), queries, keys)
 
 
 def accelerator_tile(call: Call) -> Shape:
     """All examples and heads at once: few large steps, and no loop over a sharded batch."""
     *leading, q_len, k_len = call.shape
+    if call.stacked_at is not None and len(call.shape) > call.stacked_at:
+        leading[len(call.shape) - call.stacked_at - 1] = 1  # only one layer reads its keys
+    heads = math.prod(leading)
+    if call.key_list is not None:  # each head of the grid gathers keys of its own
+        queries, room = _even_split(q_len, _ACCELERATOR_SIDE), ACCELERATOR_SCORES // 8
+        keys = max(room // (heads * max(queries, call.q.shape[-1] // leading[-1])), 1)
+        return (*leading, queries, min(keys, call.key_count))
+    if q_len <= FEW_QUERIES and (call.mask is not None or call.k_scale is not None):
+        return (*leading, q_len, _even_split(k_len, _decoding_keys(call, heads)))
     side = _side(call, _ACCELERATOR_SIDE)
-    while side > _SMALLEST_SIDE and math.prod(leading) * min(q_len, side) * side > (
-        _ACCELERATOR_SCORES
-    ):
+    while side < _ACCELERATOR_SIDE and heads * side**2 < _FEWEST_SCORES:
+        side *= 2
+    if call.mask is not None and heads * q_len * k_len <= ACCELERATOR_SCORES:
+        side = max(math.ceil(q_len / STRIPS), _SMALLEST_SIDE)
+    while side > _SMALLEST_SIDE and heads * min(q_len, side) * side > ACCELERATOR_SCORES // 2:
         side //= 2
     return (*leading, _even_split(q_len, side), _even_split(k_len, side))
+
+
+def _decoding_keys(call: Call, heads: int) -> int:
+    """As many as leave a step's temporaries under a tenth of the cache."""
+    *leading, group, q_len, _ = call.shape
+    stored = sum(x.size * x.dtype.itemsize for x in (call.k, call.v)) * heads // group
+    stored //= math.prod(leading)  # of one layer, in a stack
+    floats = 5 * heads * q_len  # for each key: XLA keeps about five arrays of scores
+    if call.page_table is not None or not call.fused_products:  # and a copy of K or V
+        floats += heads // group * max(call.k.shape[-1], call.v.shape[-1])
+    return max(stored // 12 // (4 * floats), 2 * _SMALLEST_SIDE)
+
+
+def _largest_part(sizes: Sequence[int], room: int) -> list[int]:
+    """Divisors of the sizes whose product fits, filling the last axes first."""
+    part: list[int] = []
+    for size in reversed(sizes):
+        part.insert(0, max(n for n in range(1, max(min(size, room), 1) + 1) if size % n == 0))
+        room //= part[0]
+    return part
 
 
 def _side(call: Call, largest: int) -> int:

@@ -16,8 +16,10 @@ from jattn._engine import sharding
 from jattn._engine.call import Backend, Call, Output
 from jattn._engine.device import Device, target
 from jattn._engine.kernel import Kernel
+from jattn._engine.key_list import has_selected
 from jattn._engine.online import Tiled
 from jattn._engine.opaque import Opaque
+from jattn.masks._kinds import depends_on_position
 
 Backends = str | tuple[str, ...]
 """What `backend=` takes: one name, or several to try in turn."""
@@ -32,10 +34,12 @@ KERNELS: dict[str, Callable[[], Kernel]] = {
 AUTO = ("cudnn", "splash", "native", "reference", "tiled")
 
 # On a CPU, building all scores at once beats the loop over tiles only while they stay in the
-# cache, and while there is too little to skip. On an accelerator it wins for as long as they fit.
+# cache, and while there is too little to skip. On an accelerator it wins for as long as they fit,
+# unless there is much to skip.
 CPU_SCORE_BYTES = 4 * 2**20
-CPU_KEYS = 512
-ACCELERATOR_SCORE_BYTES = 2**30
+MOST_KEYS = 512
+ACCELERATOR_SCORE_BYTES = 4 * tiled.ACCELERATOR_SCORES
+ACCELERATOR_SKIPPING_BYTES = 32 * 2**20
 
 
 class Choice(NamedTuple):
@@ -136,12 +140,19 @@ def _one_tile_if_small(call: Call, platform: str) -> Shape:
 def _too_large_at_once(call: Call, platform: str) -> str | None:
     if call.k_scale is not None:
         return "it would turn a whole int8 cache into floats"
+    if call.page_table is not None or call.key_list is not None or has_selected(call):
+        return "it would gather whole sequences, or read keys that are not selected"
     size = math.prod(call.shape) * call.dtype.itemsize
+    if platform != "cpu" and call.mask is not None:
+        if call.shape[-2] <= tiled.FEW_QUERIES and call.shape[-1] > MOST_KEYS:
+            return "it would read the empty part of a cache too"
+        if size > ACCELERATOR_SKIPPING_BYTES and depends_on_position(call.mask):
+            return f"it skips nothing, and its scores would take {size / 2**20:,.1f} MiB"
     budget = CPU_SCORE_BYTES if platform == "cpu" else ACCELERATOR_SCORE_BYTES
     if size > budget:
         return f"its scores would take {size / 2**20:,.1f} MiB, and auto allows {budget >> 20}"
-    if platform == "cpu" and call.shape[-1] > CPU_KEYS:
-        return f"it skips nothing, and auto gives it at most {CPU_KEYS} keys"
+    if platform == "cpu" and call.shape[-1] > MOST_KEYS:
+        return f"it skips nothing, and auto gives it at most {MOST_KEYS} keys"
     return None
 
 

@@ -1,5 +1,6 @@
 """What a backend is given, what it must offer, and the mathematics that all of them share."""
 
+import math
 from typing import Any, Protocol
 
 import jax
@@ -11,6 +12,7 @@ from jax.lax import PrecisionLike
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
 from jattn._core.grid import Positions, grid_shape, map_axes
+from jattn._engine import fused
 from jattn._engine.constants import Constants
 from jattn._engine.device import Device
 from jattn.functional import attention_scores
@@ -82,6 +84,7 @@ class Call(struct.PyTreeNode):
     all_read: bool = struct.field(pytree_node=False, default=False)
     # The grid's rank, if `vmap` is to add an axis of layers, of which only one reads any keys.
     stacked_at: int | None = struct.field(pytree_node=False, default=None)
+    fused_products: bool = struct.field(pytree_node=False, default=False)  # see fused.py
     capability: float | None = struct.field(pytree_node=False, default=None)  # of an NVIDIA GPU
     constants: Constants = struct.field(pytree_node=False, default=Constants())
 
@@ -118,6 +121,13 @@ class Call(struct.PyTreeNode):
 
     def for_platform(self, platform: str) -> "Call":
         """An accelerator multiplies half precision as it is, and adds in float32."""
+        is_algorithm = isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        if (
+            platform == "cuda"
+            and math.prod(self.shape[-3:-1]) <= fused.MOST_ROWS
+            and not is_algorithm
+        ):
+            return self.replace(fused_products=True)
         stored = (self.k, self.v) if self.k_scale is None else ()
         (name, *others) = {x.dtype.name for x in (self.q, *stored)}
         able = {"cuda": ("bfloat16", "float16"), "tpu": ("bfloat16",)}.get(platform, ())
@@ -155,7 +165,9 @@ class Call(struct.PyTreeNode):
         if allowed is None or self.all_read:
             return self
         read, reads = allowed.any((-3, -2), keepdims=True), allowed.any(-1, keepdims=True)
-        k, v = (jnp.where(read[..., None], x, 0) for x in (self.k, self.v))
+        k, v = (
+            x if x.dtype == jnp.int8 else jnp.where(read[..., None], x, 0) for x in (self.k, self.v)
+        )
         k_scale, v_scale = jax.tree.map(
             lambda x: jnp.where(read, x, 0), (self.k_scale, self.v_scale)
         )
@@ -164,7 +176,9 @@ class Call(struct.PyTreeNode):
 
     def scaled_scores(self) -> Array:
         q, k = self.q[..., 0, :].astype(self.dtype), self.k[..., 0, :, :].astype(self.dtype)
-        if self.precision in _HALF_PRODUCTS.values():  # a scaled q would be rounded again
+        if self.fused_products:
+            scores = fused.products(q * self.scale, k)
+        elif self.precision in _HALF_PRODUCTS.values():  # a scaled q would be rounded again
             scores = attention_scores(q, k, 1.0, precision=self.precision) * self.scale
         else:
             scores = attention_scores(q, k, self.scale, precision=self.precision)
@@ -188,6 +202,10 @@ class Call(struct.PyTreeNode):
         if self.v_scale is not None:
             weights *= self.v_scale.astype(self.dtype)
         v = self.v[..., 0, :, :].astype(self.dtype)
+        if self.fused_products:
+            return fused.weigh(weights, v)
+        if self.precision in _HALF_PRODUCTS.values():  # their gradient is then half precision too
+            weights = weights.astype(self.q.dtype).astype(self.dtype)
         return jnp.einsum("...qk,...kd->...qd", weights, v, precision=self.precision)[..., None, :]
 
 

@@ -18,7 +18,7 @@ from jattn.masks._kinds import And
 
 # The fields of a call that are not options. A kernel judges `precision` in its own limits.
 _ALWAYS = ("q", "k", "v", "positions", "mask", "score_mod", "scale", "precision", "in_order_at")
-_HINTS = ("seq_major", "all_read", "stacked_at", "capability", "constants")
+_HINTS = ("seq_major", "all_read", "stacked_at", "fused_products", "capability", "constants")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 import jax
@@ -12,18 +12,25 @@ import numpy as np
 from jax import Array, lax
 
 from jattn._core.checks import Shape
-from jattn._core.grid import Grid
 from jattn._core.squeezed import Squeezed, restore
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import STORED, Call
-from jattn._engine.plan import EMPTY, FULL, PARTIAL, Plan
+from jattn._engine.known_tiles import known_tiles
+from jattn._engine.plan import EMPTY, FULL, PARTIAL, Plan, plan_for
 from jattn._engine.search import searched_plan
-from jattn._engine.tiling import Index, Tile, Tiling, unravel
-from jattn.masks._kinds import Dense, Mask, intersect
+from jattn._engine.tiling import Tile, Tiling, unravel
+from jattn.masks._kinds import Dense, intersect
+from jattn.masks._normal_form import sort_terms
 
 State = TypeVar("State")
 Visit = Callable[[Tile, Call, Array | None, State], State]
 """Takes a tile, the call cut to it, and the scores that may be read, or None for all."""
+Step = Callable[[Tile, State], State]
+
+_FEW_KEYS = 512  # with no more, choosing a strip would cost a GPU more than reading them all
+STRIPS = 4
+"""On an accelerator, up to this many rows of tiles each become one wide tile, with no loop."""
+_WIDTHS = 1, 2, 4, 8  # of the strips that a step of decoding chooses from, in eighths of a tile
 
 
 class Loops:
@@ -35,26 +42,51 @@ class Loops:
         self.tiling, self._call = Tiling(grid, tile), jax.tree.map(Squeezed, call)
 
     def over_tiles(self, visit: Visit[State], state: State) -> State:
-        """Visit each tile that may hold a readable score, once."""
+        """Visit each tile that may hold a readable score, once. Tiles may differ in width."""
         call, tiling = self._whole, self.tiling
-        count, masked = math.prod(tiling.counts), call.mask is not None or call.bias is not None
-        step = functools.partial(self._step, visit, True)
-        if count == 1:
-            return step(unravel(jnp.int32(0), tiling.counts), state)
-        if call.key_list is not None or not (masked or tiling.ragged(-2) or tiling.ragged(-1)):
-            return _repeat(count, lambda n, x: step(unravel(n, tiling.counts), x), state)
-        if self._platform != "cpu" and (known := _known_tiles(call, tiling)) is not None:
-            # Without a known trip count, a GPU would wait for the host at every turn.
-            return _repeat(len(known), lambda n, x: step(list(jnp.asarray(known)[n]), x), state)
-        plan = searched_plan(call, tiling.tile, self._platform, mask_last=True)
-        if self._platform != "cpu" or tiling.counts[-1] == 1:  # not worth compiling two loops for
-            return _follow(plan, plan.cover != EMPTY, tiling, step, state)
-        unmasked = functools.partial(self._step, visit, False)
+        masked, unmasked = (functools.partial(self._step, visit, x) for x in (True, False))
+        count, plain = math.prod(tiling.counts), call.mask is None and call.bias is None
+        decodes = call.fused_products and call.mask is not None and call.key_list is None
+        if count == 1 and not (decodes and self.grid[-1] > _FEW_KEYS):
+            return masked(tiling.tile_at(jnp.int32(0)), state)
+        if plain or call.key_list is not None:
+            return _repeat(count, lambda n, x: masked(tiling.tile_at(n), x), state)
+        if self._platform != "cpu":
+            return self._on_accelerator(masked, state)
+        plan = searched_plan(call, tiling.tile, mask_last=True)
+        if tiling.counts[-1] == 1:  # not worth compiling two loops for
+            return _follow(plan, plan.cover != EMPTY, tiling, masked, state)
         state = _follow(plan, plan.cover == FULL, tiling, unmasked, state)
-        return _follow(plan, plan.cover == PARTIAL, tiling, step, state)
+        return _follow(plan, plan.cover == PARTIAL, tiling, masked, state)
 
-    def _step(self, visit: Visit[State], masked: bool, index: Index, state: State) -> State:
-        call, tile, listed = self._call, Tile(self.tiling, index), None
+    def _on_accelerator(self, step: Step[State], state: State) -> State:
+        """Masking costs little there, but every step costs much. So take few, of known number."""
+        call, tiling = self._whole, self.tiling
+        *leading, rows, _ = tiling.counts
+        zeros, spans_batch = [jnp.int32(0)] * len(leading), math.prod(leading) == 1
+        window = sort_terms(call.mask).window
+        if spans_batch and rows <= STRIPS and window is not None:
+            known = known_tiles(window, call, tiling.tile)
+            if known is not None:
+                for row in np.unique(known[:, 0]):
+                    blocks = known[known[:, 0] == row, 1]
+                    state = step(
+                        tiling.strip([*zeros, jnp.int32(row)], blocks[0], len(blocks)), state
+                    )
+                return state
+        known = known_tiles(call.mask, call, tiling.tile) if spans_batch else None
+        if known is not None:
+            index = jnp.asarray(known)
+            return _repeat(
+                len(known), lambda n, x: step(Tile(tiling, [*zeros, *index[n]]), x), state
+            )
+        if call.fused_products and call.page_table is None:
+            return _strips_to_fit(call, tiling, step, state)
+        plan = searched_plan(call, tiling.tile, self._platform)
+        return _follow(plan, plan.cover != EMPTY, tiling, step, state)
+
+    def _step(self, visit: Visit[State], masked: bool, tile: Tile, state: State) -> State:
+        call, listed = self._call, None
         slots = tile.along(-1)
         if call.key_list is not None:
             size = call.key_list.size
@@ -62,7 +94,7 @@ class Loops:
             slots = block * size + slots % size
             listed = Dense((block >= 0) & (slots >= 0) & (slots < self.grid[-1]))
             slots = jnp.clip(slots, 0, self.grid[-1] - 1)
-            tile = Tile(self.tiling, index, slots)
+            tile = replace(tile, slots=slots)
         if call.page_table is None:
             part = tile.cut(call)
         else:
@@ -93,9 +125,7 @@ def _repeat(count: int, step: Callable[[Array, State], State], state: State) -> 
     return lax.scan(lambda x, n: (step(n, x), None), state, jnp.arange(count, dtype=jnp.int32))[0]
 
 
-def _follow(
-    plan: Plan, wanted: Array, tiling: Tiling, step: Callable[[Index, State], State], state: State
-) -> State:
+def _follow(plan: Plan, wanted: Array, tiling: Tiling, step: Step[State], state: State) -> State:
     """One loop over all blocks of the `wanted` runs."""
     shape = (*tiling.counts[:-1], wanted.shape[-1])
     starts, ends, wanted = (
@@ -109,7 +139,7 @@ def _follow(
     def advance(carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
         run, offset, state = carry
         block = starts[run] + offset
-        state = step([*unravel(run, shape)[:-1], block], state)
+        state = step(Tile(tiling, [*unravel(run, shape)[:-1], block]), state)
         more = block + 1 < ends[run]
         return jnp.where(more, run, upcoming[run + 1]), jnp.where(more, offset + 1, 0), state
 
@@ -117,36 +147,21 @@ def _follow(
     return lax.while_loop(lambda carry: carry[0] < runs, advance, (*first, state))[2]
 
 
-def _known_tiles(call: Call, tiling: Tiling) -> np.ndarray | None:
-    """The index of each tile to visit, if the mask holds no data and the positions are known."""
-    if jax.tree.leaves((call.mask, call.bias)) or call.known_offset is None:
-        return None
-    (q_len, k_len), counts = tiling.grid[-2:], tiling.counts
-    sizes = q_len, k_len, call.known_offset, tiling.tile[-2:]
-    needed = _needed_tiles(call.mask, *sizes, jax.enable_x64.value)
-    if needed is None:
-        return None
-    return np.array([(*x, *y) for x in np.ndindex(counts[:-2]) for y in needed], np.int32)
+def _strips_to_fit(call: Call, tiling: Tiling, step: Step[State], state: State) -> State:
+    """For decoding: a row's keys in strips as wide as a tile, the last no wider than needed."""
+    fine = Tiling(tiling.grid, (*tiling.tile[:-1], -(-tiling.tile[-1] // _WIDTHS[-1])))
+    plan, shape = plan_for(call, fine.tile), (*tiling.counts[:-1], 1)
+    needed = (plan.cover != EMPTY) & (plan.starts < plan.ends)
+    first = jnp.where(needed, plan.starts, fine.counts[-1]).min(-1, keepdims=True)
+    end = jnp.where(needed, plan.ends, 0).max(-1, keepdims=True)
+    first, end = jnp.broadcast_to(first, shape), jnp.broadcast_to(end, shape)
 
+    def fitted(tile: Tile, state: State) -> State:
+        *row, strip = tile.index
+        start = first[*row, 0] + strip * _WIDTHS[-1]
+        branches = [lambda x, n=n: step(fine.strip(row, start, n), x) for n in _WIDTHS]
+        too_narrow = jnp.array(_WIDTHS[:-1], jnp.int32) < end[*row, 0] - start
+        return lax.switch(too_narrow.sum(dtype=jnp.int32), branches, state)
 
-@functools.lru_cache(maxsize=64)
-def _needed_tiles(
-    mask: Mask | None, q_len: int, k_len: int, offset: int, tile: Shape, x64: bool
-) -> list[tuple[int, int]] | None:
-    """Runs the plan now, for a mask that is the same for all heads."""
-
-    @jax.enable_x64(x64)
-    def plan() -> Plan:
-        grid, zero = Grid((), 2, 1, q_len, k_len), jnp.zeros((1, 1, 1, 1, 1))
-        positions, sizes = grid.positions(jnp.int32(offset)), (q_len, k_len)
-        call = Call(zero, zero, zero, positions, mask, None, None, None, None, 1.0, None, sizes)
-        return searched_plan(call, (1, 1, *tile))
-
-    # A thread of its own is outside the caller's trace and mesh.
-    with ThreadPoolExecutor(1) as thread:
-        ends, cover = thread.submit(lambda: jax.device_get(jax.jit(plan)())).result()
-    if len(ends) > 1:
-        return None
-    starts = np.pad(ends[0, 0, :, :-1], [(0, 0), (1, 0)])
-    runs = zip(*np.nonzero(cover[0, 0] != EMPTY), strict=True)
-    return [(row, x) for row, run in runs for x in range(starts[row, run], ends[0, 0, row, run])]
+    strips = -((first - end) // _WIDTHS[-1])
+    return _follow(Plan(strips, strips), strips > 0, tiling, fitted, state)

@@ -124,7 +124,9 @@ class _OnlineSoftmax(Sweep):
             peak = jnp.maximum(old.peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - finite(peak))
             fade = jnp.exp(old.peak - finite(peak))  # what the earlier tiles are worth now
-            output = fade[..., None] * old.output + part.zero_unread(allowed).weigh_values(weights)
+            cleaned = part.zero_unread(allowed)
+            part = cleaned.replace(v=part.v) if part.fused_products else cleaned  # or V is copied
+            output = fade[..., None] * old.output + part.weigh_values(weights)
             new = Rows(output, peak, fade * old.total + weights.sum(-1, keepdims=True))
             return jax.tree.map(tile.put, sums, new)
 

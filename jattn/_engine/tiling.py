@@ -35,6 +35,15 @@ class Tiling:
     def ragged(self, axis: int) -> bool:
         return self.grid[axis] % self.tile[axis] != 0
 
+    def tile_at(self, number: Array) -> "Tile":
+        return Tile(self, unravel(number, self.counts))
+
+    def strip(self, row: Index, first: Any, blocks: int) -> "Tile":
+        """A wide tile, which holds this many blocks of keys from `first` on."""
+        keys = min(blocks * self.tile[-1], self.grid[-1])
+        wide = Tiling(self.grid, (*self.tile[:-1], keys))
+        return Tile(wide, [*row, jnp.int32(0)], first_key=first * self.tile[-1])
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -43,6 +52,7 @@ class Tile:
     tiling: Tiling
     index: Index
     slots: Array | None = None  # [..., 1, keys]: where its keys lie, if they are gathered
+    first_key: Any = None  # of a strip
 
     def cut(self, arrays: Any) -> Any:
         def one(x: Array | Squeezed) -> Array:
@@ -66,7 +76,7 @@ class Tile:
         """The indices that it covers along one axis of the grid, shaped like the grid."""
         grid, tile = self.tiling.grid, self.tiling.tile
         shape = [tile[axis] if i == axis % len(grid) else 1 for i in range(len(grid))]
-        first = jnp.minimum(self.index[axis] * tile[axis], grid[axis] - tile[axis])
+        first = jnp.minimum(self._start(axis), grid[axis] - tile[axis])
         return first + lax.broadcasted_iota(jnp.int32, shape, axis % len(grid))
 
     def rows(self, x: Array) -> list[Any]:
@@ -84,8 +94,14 @@ class Tile:
 
     def fresh(self) -> Mask | None:
         """The scores that no earlier tile holds."""
-        ragged, tile = (axis for axis in (-2, -1) if self.tiling.ragged(axis)), self.tiling.tile
-        return intersect(*(Dense(self.along(i) >= self.index[i] * tile[i]) for i in ragged))
+        is_strip = self.first_key is not None
+        ragged = (i for i in (-2, -1) if self.tiling.ragged(i) or (is_strip and i == -1))
+        return intersect(*(Dense(self.along(axis) >= self._start(axis)) for axis in ragged))
+
+    def _start(self, axis: int) -> Array:
+        if self.first_key is not None and axis in (-1, len(self.index) - 1):
+            return jnp.asarray(self.first_key, jnp.int32)
+        return self.index[axis] * self.tiling.tile[axis]
 
     def _gathers(self, x: Array) -> bool:
         return self.slots is not None and x.shape[len(self.index) - 1] > 1
@@ -93,9 +109,9 @@ class Tile:
     def _window(self, x: Array) -> tuple[list[Array], list[int]]:
         # A dynamic slice clamps its start, which is what moves the last tile back.
         starts, sizes, tile = [jnp.int32(0)] * x.ndim, list(x.shape), self.tiling.tile
-        for axis, number in enumerate(self.index):
+        for axis in range(len(self.index)):
             if x.shape[axis] > tile[axis]:
-                starts[axis], sizes[axis] = number * tile[axis], tile[axis]
+                starts[axis], sizes[axis] = self._start(axis), tile[axis]
         return starts, sizes
 
 
