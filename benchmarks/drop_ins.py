@@ -114,7 +114,8 @@ def _remat(bench: Bench, batch: int, heads: int, length: int, width: int) -> Rac
     variables = jax.jit(layer.init)(jax.random.key(0), x)
 
     def loss(variables: Any, x: Any) -> Any:
-        return jnp.square(layer.apply(variables, x, mask=masks.causal())).mean()
+        y: Any = layer.apply(variables, x, mask=masks.causal())
+        return jnp.square(y).mean()
 
     named = jax.checkpoint_policies.save_only_these_names("jattn")
     losses = {
