@@ -6,6 +6,7 @@ they go by the names of its primitives. But an unknown name only sends a call to
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax.custom_derivatives import SymbolicZero as SymbolicZero
 from jax.experimental.custom_partitioning import custom_partitioning as custom_partitioning
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.interpreters.partial_eval import dce_jaxpr, dce_rules
 from jax.sharding import AbstractMesh, get_abstract_mesh, use_abstract_mesh
 
 from jattn._core.qwix import without_qwix
@@ -58,6 +59,25 @@ def new_primitive(
     for platform in ("cpu", "cuda", "tpu"):
         mlir.register_lowering(primitive, partial(lower, platform), platform=platform)
     return primitive
+
+
+def drop_unused_results(primitive: core.Primitive, prune: Rule) -> None:
+    """XLA cannot drop only some results of a kernel, but JAX's own dead-code elimination can.
+
+    `prune(used, *types, **params)` gives the parameters for the used results alone, or None.
+    """
+
+    def rule(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+        if not any(used):
+            return [False] * len(equation.invars), None
+        with equation.ctx.manager:
+            types = (each.aval for each in equation.invars)
+            params = None if all(used) else prune(used, *types, **equation.params)
+        if params is not None:
+            equation = equation.replace(params=params, outvars=[*compress(equation.outvars, used)])
+        return [True] * len(equation.invars), equation
+
+    dce_rules[primitive] = rule
 
 
 def is_for_export(context: Any) -> bool:

@@ -64,8 +64,10 @@ def check_name(backend: Any) -> Backends:
     return given[0] if len(given) == 1 else given
 
 
-def choose(backend: Backends, call: Call, device: Device) -> Choice:
-    """The first of the named backends that takes the call."""
+def choose(
+    backend: Backends, call: Call, device: Device, unable: dict[str, str] | None = None
+) -> Choice:
+    """The first of the named backends that takes the call. `unable` refuses names, with reasons."""
     asked, refusals = backend if isinstance(backend, tuple) else (backend,), {}
     if any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(call) for n in x.shape):
         symbolic = "its tiles need sizes that are known, not symbolic"
@@ -78,7 +80,7 @@ def choose(backend: Backends, call: Call, device: Device) -> Choice:
             chosen = _auto(call, device)
             return chosen._replace(reasons=chosen.reasons | refusals)
         candidate = _named(name)
-        if (reason := candidate.refusal(call, device)) is None:
+        if (reason := (unable or {}).get(name) or candidate.refusal(call, device)) is None:
             others = {x: f"backend={backend!r} was asked for" for x in names() if x != name}
             if "auto" in asked or "tiled" in asked:
                 candidate = _with_fallback(candidate)

@@ -216,18 +216,21 @@ def as_qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
 
 
 def grid_of(q: Any, k: Any, v: Any, quantized: bool = False) -> Grid:
+    """v is None for a call that takes no values."""
+    names, keys = ("q and k", "k") if v is None else ("q, k and v", "k and v")
+    rest = f" and k {k.shape}" if v is None else f", k {k.shape} and v {v.shape}"
+    got, v = f"Got q {q.shape}{rest}, read as [..., heads, seq, d].", k if v is None else v
     check_floating(**({"q": q} if quantized else {"q": q, "k": k, "v": v}))
-    got = f"Got q {q.shape}, k {k.shape} and v {v.shape}, read as [..., heads, seq, d]."
     if q.ndim < 3 or not q.ndim == k.ndim == v.ndim:
         raise ValueError(
-            f"q, k and v need the same rank, 3 or more. {got} Add a missing axis with x[None]."
+            f"{names} need the same rank, 3 or more. {got} Add a missing axis with x[None]."
         )
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"k and v must agree on every axis but the last. {got}")
     if q.shape[-1] != k.shape[-1] or q.shape[-1] == 0:
         raise ValueError(f"q and k need the same width d_k, 1 or more. {got}")
     if any(size not in (1, full) for size, full in zip(k.shape[:-3], q.shape, strict=False)):
-        raise ValueError(f"Each batch axis of k and v must have q's size, or size 1. {got}")
+        raise ValueError(f"Each batch axis of {keys} must have q's size, or size 1. {got}")
     heads, kv_heads = q.shape[-3], k.shape[-3]
     if kv_heads == 0 or heads % kv_heads:
         raise ValueError(

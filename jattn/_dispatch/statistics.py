@@ -9,18 +9,20 @@ from jax import Array, lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jattn._backends import reference
+from jattn._backends import reference, tiled
 from jattn._core.checks import as_array, check_count
 from jattn._core.qwix import without_qwix
 from jattn._core.statistics import Request, Statistics, from_weights
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
-from jattn._dispatch.options import Options, length_of, queries_of
+from jattn._dispatch.options import Options, grid_of, length_of, queries_of
 from jattn._engine import sharding
-from jattn._engine.call import Call
+from jattn._engine.call import Backend, Call
 from jattn._engine.device import target
 from jattn._engine.online import Tiled
+from jattn._engine.opaque import Opaque
 from jattn._engine.rows import finish
+from jattn._engine.statistics import from_rows, weights_only
 from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
 
@@ -58,6 +60,7 @@ def statistics(
     ((2, 8, 1000), (2, 8, 1000, 3), (2, 8, 100, 100))
     """
     q, k = as_array("q", q), as_array("k", k)
+    grid_of(q, k, None)  # its errors then speak of no v
     options = Options.of(
         queries_of(q),
         length_of(k),
@@ -102,7 +105,16 @@ def _statistics(q: Array, k: Array, options: Options, top: int, map_size: int) -
         request = Request.of(call.shape, top, map_size)
         if 0 in call.shape:
             return _nothing(call, request)
-        found = sharding.on_shards(lambda x: _dense(*x), (call, request), call.positions.rank)
+        backend = _choose(options.backend, call)
+
+        def run(share: tuple[Call, Request]) -> Statistics:
+            call, request = share
+            if isinstance(backend, Tiled):
+                return from_rows(backend, call, backend.rows(weights_only(call)), request)
+            steps = reference.steps(call)
+            return from_weights(steps.masked_scores, steps.weights, request)
+
+        found = sharding.on_shards(run, (call, request), call.positions.rank)
         return _off_grid(found, call, request, options)
 
 
@@ -121,18 +133,18 @@ def _attend_with_statistics(
         def run(share: tuple[Call, Request]) -> tuple[Any, Statistics]:
             call, request = share
             rows = backend.rows(call.replace(sinks=None, with_lse=False))
-            peak = lax.stop_gradient(jnp.where(rows.total == 0, -jnp.inf, rows.peak))
-            found = _dense(lax.stop_gradient(call.replace(dropout=None)), request)
-            return finish(rows, call), found.replace(max_score=peak)
+            return finish(rows, call), from_rows(backend, call, rows, request)
 
         request = Request.of(call.shape, top, map_size)
         output, found = sharding.on_shards(run, (call, request), call.positions.rank)
         return off_grid(output, call, q, options), _off_grid(found, call, request, options)
 
 
-def _dense(call: Call, request: Request) -> Statistics:
-    steps = reference.steps(call)
-    return from_weights(steps.masked_scores, steps.weights, request)
+def _choose(backend: choice.Backends, call: Call) -> Backend:
+    unable = [*choice.OPAQUE, *(x for x, make in choice.KERNELS.items() if not make().statistics)]
+    refused = dict.fromkeys(unable, "it has no pass for statistics")
+    chosen = choice.choose(backend, call, target(call), refused).backend
+    return tiled.BACKEND if isinstance(chosen, Opaque) else chosen  # which `auto` may have taken
 
 
 def _off_grid(found: Statistics, call: Call, request: Request, options: Options) -> Statistics:

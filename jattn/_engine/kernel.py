@@ -1,7 +1,7 @@
 """A kernel is a record: where it runs, what it takes, and its two passes."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +86,8 @@ class Kernel:
         limits: why it refuses a call that `takes` lets through, from static facts alone.
         backward_limits: why `backward` cannot take its first two arguments, or would be slow.
         drawback: why `auto` does without it on a call that it takes.
+        statistics: its pass for `_engine/statistics.py`, if it has one. It takes the call, `peak`,
+            `total`, the `Request` and the wanted results' shapes and types by name.
     """
 
     name: str
@@ -98,6 +100,7 @@ class Kernel:
     limits: Callable[[Call, Device], str | None] = lambda call, device: None
     backward_limits: Callable[[Call, Call], str | None] = lambda call, wanted: None
     drawback: Callable[[Call], str | None] = lambda call: None
+    statistics: Callable[..., Mapping[Any, Array]] | None = None
 
     def refusal(self, call: Call, device: Device) -> str | None:
         reasons = (self.limits(each, device) for each in kernel_calls(call))

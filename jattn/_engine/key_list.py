@@ -24,6 +24,8 @@ class Part(NamedTuple):
 
     call: Call
     restore: Callable[[Array], Array] = lambda x: x  # a result per query, to the whole call's grid
+    # The other way. It may take `jnp.pad`'s mode, for the queries that only fill the last block.
+    regroup: Callable[..., Array] = lambda x, mode=None: x
 
 
 def has_selected(call: Call) -> bool:
@@ -78,11 +80,11 @@ def _gathered(call: Call, selected: Selected) -> Part:
         """From [..., group, blocks, queries, ...] to a grid with the blocks as its kv_heads."""
         return x.swapaxes(axis - 1, axis) if heads_as_rows else jnp.expand_dims(x, axis + 1)
 
-    def regroup(x: Any) -> Array:
+    def regroup(x: Any, mode: str = "edge") -> Array:
         if x.shape[axis] == 1:
             return place(jnp.expand_dims(x, axis))
         if spare := count * size - q_len:  # copies of the last query, which read no other keys
-            x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)], mode="edge")
+            x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)], mode=mode)
         return place(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
 
     def restore(x: Array) -> Array:
@@ -98,4 +100,6 @@ def _gathered(call: Call, selected: Selected) -> Part:
     blocks = jnp.where(blocks < -(-call.shape[-1] // size_of_keys), blocks, -1)
     key_list = KeyList(place(jnp.expand_dims(blocks, axis + 1)), size_of_keys)
     regrouped = jax.tree.map(regroup, call)
-    return Part(regrouped.replace(key_list=key_list, in_order_at=None, seq_major=False), restore)
+    return Part(
+        regrouped.replace(key_list=key_list, in_order_at=None, seq_major=False), restore, regroup
+    )

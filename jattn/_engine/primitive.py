@@ -18,6 +18,7 @@ from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape, sum_to
 from jattn._core.jax_internals import (
     Zero,
+    drop_unused_results,
     instantiate_zeros,
     is_for_export,
     is_undefined_primal,
@@ -81,6 +82,10 @@ class Sweep:
         """
         raise NotImplementedError
 
+    def only(self, used: Sequence[bool]) -> "Sweep | None":
+        """A sweep with just these results, if that saves work."""
+        return None
+
     def batched(self) -> Self:
         """The same for a grid with one more leading axis."""
         results = tuple(each._replace(varies=(True, *each.varies)) for each in self.results)
@@ -132,11 +137,15 @@ class Sweep:
         # An accelerator's loops span the batch, so XLA can split those by itself.
         opaque = self._kernel_for(platform) or (platform == "cpu" and not self.no_fallback)
         if opaque and sharding.may_be_split_by_compiler(sharding.mesh_of(map(jax.typeof, arrays))):
-            # Traced now, because JAX must find a partitioning rule before it starts lowering.
-            results = _result_types(*map(jax.typeof, arrays), sweep=self)
-            run = sharding.partitioned(partial(self.run, platform), arrays, results, self.rank)
-            split = jax.make_jaxpr(run)(*arrays)
+            split = _trace_split(self, platform, [jax.typeof(x) for x in arrays])
         return _sweep_p.bind(*arrays, sweep=self, split=split, split_for=platform)
+
+
+def _trace_split(sweep: Sweep, platform: str, types: Sequence[Any]) -> Any:
+    """Traced early, because JAX must find a partitioning rule before it starts lowering."""
+    results = _result_types(*types, sweep=sweep)
+    run = sharding.partitioned(partial(sweep.run, platform), types, results, sweep.rank)
+    return jax.make_jaxpr(run)(*types)
 
 
 def _result_types(*types: Any, sweep: Sweep, **_: Any) -> list[Any]:
@@ -179,4 +188,12 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep, **_: Any) -
     return [x.astype(result.dtype) for x, result in pairs], [0] * len(results)
 
 
+def _prune(used: Sequence[bool], *types: Any, sweep: Sweep, split: Any, split_for: str) -> Any:
+    if (smaller := sweep.only(used)) is None:
+        return None
+    split = None if split is None else _trace_split(smaller, split_for, types)
+    return {"sweep": smaller, "split": split, "split_for": split_for}
+
+
 _sweep_p = new_primitive("jattn_sweep", _result_types, _lower, _jvp, _transpose, _batch)
+drop_unused_results(_sweep_p, _prune)

@@ -12,6 +12,7 @@ from jattn._backends.native.program import Differentiated, translate
 from jattn._backends.splitter.values import Unsupported
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape, sum_to
+from jattn._core.statistics import Request
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import STORED, Call
 from jattn._engine.device import Device
@@ -39,8 +40,8 @@ _MOST_INSTRUCTIONS = 256
 
 
 def make_kernel() -> Kernel:
-    checks = _limits, _backward_limits, _too_slow
-    return Kernel("native", "cpu", _TAKES, kernel.tile, forward, backward, _GRADIENTS, *checks)
+    passes, checks = (forward, backward, _GRADIENTS), (_limits, _backward_limits, _too_slow)
+    return Kernel("native", "cpu", _TAKES, kernel.tile, *passes, *checks, statistics)
 
 
 def _limits(call: Call, device: Device) -> str | None:
@@ -109,6 +110,13 @@ def backward(
     return call.replace(**qkv, bias=others.bias, score_mod=others.score_mod)
 
 
+def statistics(
+    call: Call, peak: Array, total: Array, request: Request, results: dict[str, Any]
+) -> dict[str | int, Array]:
+    rows = {"peak": peak, "total": total}
+    return _launch(call, translate(_for_program(call)), rows, results, request)
+
+
 def visits(call: Call, rows: Rows | None = None) -> Array:
     """How many tiles the kernel enters, and how many of those it computes, by its own count.
 
@@ -128,7 +136,9 @@ def _for_program(call: Call) -> Call:
     return call.replace(k_scale=None, v_scale=None, page_table=None, key_list=None)
 
 
-def _launch(call: Call, program: Program, given: Any, results: Any) -> dict[str | int, Array]:
+def _launch(
+    call: Call, program: Program, given: Any, results: Any, request: Request | None = None
+) -> dict[str | int, Array]:
     leaves, rank = jax.tree.leaves(_for_program(call)), call.positions.rank
     stored = {name: x for name in STORED if (x := getattr(call, name)) is not None}
     if call.page_table is not None:  # the pool's slots take the place of the keys
@@ -142,7 +152,7 @@ def _launch(call: Call, program: Program, given: Any, results: Any) -> dict[str 
         # No search: the kernel settles doubtful tiles itself, as it evaluates partial ones anyway.
         ends, cover = plan_for(call, kernel.tile(call))
         given["runs"] = ends << 2 | cover.astype(jnp.int32)
-    return kernel.launch(call, program, given, results)
+    return kernel.launch(call, program, given, results, request)
 
 
 def _differentiated(wanted: Any) -> Differentiated:

@@ -13,6 +13,7 @@ from jattn._backends.native.assembler import Program
 from jattn._backends.native.layout import Layout
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
+from jattn._core.statistics import Request
 from jattn._engine.call import Call
 from jattn._engine.tiling import Tiling
 
@@ -37,6 +38,12 @@ _OPERANDS = {
     "dk": ("1 1 S d", ("float32",)),
     "dv": ("1 1 S dv", ("float32",)),
     "visits": ("1 1 1 2", ("int32",)),
+    "map_row": ("1 T 1", ("int32",)),
+    "entropy": ("group T 1", ("float32",)),
+    "top_scores": ("group T 1 top", ("float32",)),
+    "top_keys": ("group T 1 top", ("int32",)),
+    "key_mass": ("group 1 S", ("float32",)),
+    "weight_map": ("group 1 1 rows columns", ("float32",)),
 }
 _SEQ_MAJOR = ("q", "k", "v", "peak", "total", "out", "d_total", "dq", "dk", "dv")
 
@@ -49,18 +56,29 @@ def tile(call: Call) -> Shape:
 
 
 def launch(
-    call: Call, program: Program, given: dict[str | int, Any], results: dict[str | int, Any]
+    call: Call,
+    program: Program,
+    given: dict[str | int, Any],
+    results: dict[str | int, Any],
+    request: Request | None = None,
 ) -> dict[str | int, Array]:
-    """Runs the backward pass if "dq" is among the results, which are given by shape and type.
+    """Runs the backward pass if "dq" is among the results, and that for statistics with a request.
 
-    The keys are those of `_OPERANDS`, or number the program's arrays and then its gradients.
+    Results are given by shape and type. The keys are those of `_OPERANDS`, or number the
+    program's arrays and then its gradients.
     """
     if reason := library.missing():
         raise RuntimeError(reason)
     rank = call.positions.rank
-    grid = grid_shape([call, results.get("dq")], rank)  # under `vmap`, a cotangent may have more
+    # Under `vmap`, a cotangent or the rows may have axes that the call lacks.
+    grid = grid_shape([call, results.get("dq"), given.get("peak")], rank)
     runs = given["runs"].shape[-1] if "runs" in given else 1
-    _check(call, grid, program, given | results, runs)
+    top, rows, columns, width = 0, 0, 0, 0
+    if request is not None:
+        top, (rows, columns), (_, width) = request.top, request.map_shape, request.block
+        given = given | {"map_row": request.map_row}
+    own_sizes = {"runs": runs, "top": top, "rows": rows, "columns": columns}
+    _check(call, grid, program, given | results, own_sizes)
     layouts = {
         name: Layout(x.shape, rank, call.seq_major and name in _SEQ_MAJOR)
         for name, x in (given | results).items()
@@ -73,7 +91,7 @@ def launch(
     code = [(operations.index(name), *rest) for name, *rest in program.code]
     widths = call.k.shape[-1], call.v.shape[-1]
     sizes = (*grid, *widths, tile(call)[-3], len(program.arrays), program.registers)
-    sizes += runs, _page_size(call), *_list_sizes(call)
+    sizes += runs, _page_size(call), *_list_sizes(call), top, rows, columns, width
     types = [jax.ShapeDtypeStruct(layouts[name].squeezed, x.dtype) for name, x in results.items()]
     found = jax.ffi.ffi_call("jattn_attend", types)(
         *(layouts[name].store(x) for name, x in given.items()),
@@ -99,7 +117,11 @@ def _number(name: str | int) -> int:
 
 
 def _check(
-    call: Call, grid: Shape, program: Program, arrays: dict[str | int, Any], runs: int
+    call: Call,
+    grid: Shape,
+    program: Program,
+    arrays: dict[str | int, Any],
+    own_sizes: dict[str, int],
 ) -> None:
     """The kernel trusts shapes and types, so a mistake here would read stray memory."""
     *outer, group, q_len, k_len = grid
@@ -107,7 +129,7 @@ def _check(
     if 0 in sizes.values():
         raise ValueError(f"expected sizes of 1 or more, got {sizes}")
     across, down, _ = Tiling(grid[-3:], tile(call)[-3:]).counts
-    sizes |= {"across": across, "down": down, "runs": runs, "1": 1, "2": 2}
+    sizes |= {"across": across, "down": down, "1": 1, "2": 2, **own_sizes}
     sizes |= {"pages": k_len // _page_size(call), "listed": _list_sizes(call)[0]}
     sizes["stored"] = math.prod(call.k.shape[len(grid) - 1 : -1])
     for name, x in arrays.items():

@@ -183,11 +183,7 @@ class Backward : Worker {
 inline void backward(const Call& call) {
   const Plan plan(call);
   zero(call[Visits]);
-  Index owners = 1;
-  for (size_t axis = 0; axis < call.outer.size(); ++axis) {
-    if (call.owns(axis)) owners *= call.outer[axis];
-  }
-  const Index sharers = call.kv_heads / owners;
+  const Index owners = call.owners(), sharers = call.kv_heads / owners;
   const Index runs = SharedGradients::runs(plan, owners);
   const Index key_shares = call.has(List) ? SharedGradients::kMostKeyCopies : plan.key_tiles;
   const Index parts = plan.parts(runs, std::min({sharers * plan.query_tiles, key_shares,

@@ -18,7 +18,8 @@ enum class Type { Float32, BFloat16, Float16, Int8, Bool };
 // kNames on come the arrays that the program reads, and then those that it adds gradients to.
 // clang-format off
 enum Name {
-  Q, K, V, KScale, VScale, Runs, Pages, List, Peak, Total, Out, DTotal, DQ, DK, DV, Visits, kNames
+  Q, K, V, KScale, VScale, Runs, Pages, List, Peak, Total, Out, DTotal, DQ, DK, DV, Visits,
+  MapRow, Entropy, TopScores, TopKeys, KeyMass, WeightMap, kNames
 };
 // clang-format on
 
@@ -72,6 +73,7 @@ struct Call {
   Index members = 1;  // how many heads of a group share a tile
   Index runs = 1;     // in a row of the plan
   Index page_size = 1, list_length = 0, list_block = 1;
+  Index top = 0, map_rows = 0, map_columns = 0, keys_per_column = 0;  // for statistics
   float scale = 1;
   Program program;
   Pool pool;
@@ -79,8 +81,18 @@ struct Call {
   const Operand& operator[](Index name) const { return operands[name]; }
   bool has(Name name) const { return operands[name].data != nullptr; }
 
-  // Whether the heads along this outer axis each have their own gradients of K and V.
-  bool owns(size_t axis) const { return has(DK) && operands[DK].outer[axis] != 0; }
+  // Whether the heads along this outer axis each have their own sums over queries: the gradients of
+  // K and V, or statistics.
+  bool owns(size_t axis) const {
+    const Name sum = has(DK) ? DK : has(KeyMass) ? KeyMass : WeightMap;
+    return has(sum) && operands[sum].outer[axis] != 0;
+  }
+
+  Index owners() const {
+    Index count = 1;
+    for (size_t axis = 0; axis < outer.size(); ++axis) count *= owns(axis) ? outer[axis] : 1;
+    return count;
+  }
 };
 
 // Where each operand's data for one key/value head begins.
@@ -113,6 +125,7 @@ class Head {
 struct Kernel {
   void (*forward)(const Call&);
   void (*backward)(const Call&);
+  void (*statistics)(const Call&);
 };
 namespace avx512 {
 extern const Kernel kernel;

@@ -1,4 +1,4 @@
-// What XLA and kernel.py see: one handler for both passes, and the choice of instruction set.
+// What XLA and kernel.py see: one handler for all passes, and the choice of instruction set.
 #include <algorithm>
 #include <cstring>
 #include <string>
@@ -64,14 +64,15 @@ void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
 
 // kernel.py has checked the shapes and types, and describes them in two lists of numbers:
 //   sizes:  the grid, then d, dv, members, the program's arrays, its registers, the runs in a row
-//           of the plan, the size of a page, and the length and block size of a list of keys
+//           of the plan, the size of a page, the length and block size of a list of keys, and for
+//           statistics `top`, the map's rows and columns, and the keys in a column
 //   places: for each argument and result, its name and its strides along the grid
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> places,
                   ffi::Span<const int32_t> program, float scale,
                   std::string_view instruction_set) try {
   Call call;
-  const size_t rank = sizes.size() - 9;
+  const size_t rank = sizes.size() - 13;
   const int64_t *grid = sizes.begin() + rank - 3, *place = places.begin();
   call.outer.assign(sizes.begin(), grid);
   for (Index size : call.outer) call.kv_heads *= size;
@@ -79,6 +80,8 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   call.d = grid[3], call.dv = grid[4], call.members = grid[5];
   call.runs = grid[8], call.page_size = grid[9];
   call.list_length = grid[10], call.list_block = grid[11];
+  call.top = grid[12], call.map_rows = grid[13], call.map_columns = grid[14];
+  call.keys_per_column = grid[15];
   call.first_gradient = kNames + grid[6];
 
   call.operands.resize(call.first_gradient);
@@ -110,7 +113,8 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
 
   for (const Build& build : builds()) {
     if (!instruction_set.empty() && instruction_set != build.name) continue;
-    (call.has(DQ) ? build.kernel->backward : build.kernel->forward)(call);
+    const auto& [forward, backward, statistics] = *build.kernel;
+    (call.has(DQ) ? backward : call.has(MapRow) ? statistics : forward)(call);
     return ffi::Error::Success();
   }
   return ffi::Error::InvalidArgument("this processor cannot run " + std::string(instruction_set));

@@ -42,8 +42,9 @@ namespace jattn::JATTN_NAMESPACE {
 #include "forward.h"
 #include "shared.h"
 #include "backward.h"
+#include "statistics.h"
 
-const Kernel kernel = {forward, backward};
+const Kernel kernel = {forward, backward, statistics};
 
 }  // namespace jattn::JATTN_NAMESPACE
 
