@@ -18,11 +18,13 @@ from benchmarks.costs import features, growth, reading
 from benchmarks.drop_ins import drop_ins
 from benchmarks.models import bias, onnx, torch_layer
 from benchmarks.peers import PEERS
+from benchmarks.statistics import statistics as statistics_suite
 from benchmarks.suites import MAIN_SUITES, Bench
 from benchmarks.timing import Result
 from jattn._backends.native import library
 
 CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer, drop_ins)
+CPU_SUITES += (statistics_suite,)
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
 ROW = "{:<48}{:<18}{:<32}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
 

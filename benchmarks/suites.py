@@ -168,11 +168,11 @@ def _long_call(backend: str, length: int, run: bool) -> Result:
     if run:
         start = time.perf_counter()
         ours.wait(ours.run())
-        result.ms, result.process_mib = (time.perf_counter() - start) * 1e3, _peak_memory_mib()
+        result.ms, result.process_mib = (time.perf_counter() - start) * 1e3, peak_memory_mib()
     return result
 
 
-def _peak_memory_mib() -> float:
+def peak_memory_mib() -> float:
     if sys.platform == "linux":  # where getrusage would count the parent's peak too
         with open("/proc/self/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024

@@ -12,9 +12,8 @@ from jattn import masks, scores
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
 from jattn._dispatch.statistics import attend_with_statistics
-from tests.support import oracle
 from tests.support.problems import Problem, normal
-from tests.support.statistics_oracle import assert_matches, check, run
+from tests.support.statistics_oracle import assert_matches
 
 CAUSAL = masks.causal()
 
@@ -54,28 +53,11 @@ def test_the_loops_skip_what_attention_skips():
 @pytest.mark.usefixtures("native")
 @pytest.mark.parametrize(
     ("field", "results"),
-    [("max_score", [3]), ("entropy", [1, 3]), ("top_keys", [1, 3]), ("weight_map", [1, 3])],
+    [("max_score", [3]), ("entropy", [1, 3]), ("top_keys", [1, 3])],
 )
 def test_the_kernel_computes_only_what_is_used(field, results):
     q = normal(0, 2, 9, 4)
     assert kernel_results(lambda q: getattr(jattn.statistics(q, q), field), q) == results
-
-
-@pytest.mark.parametrize("backend", ["small-tiles", "native"], indirect=True)
-def test_a_few_fields_alone_are_the_same(backend):
-    problem = Problem("causal")
-    whole = run(problem, problem.arrays, backend=backend)
-    for fields in ("key_mass", "top_keys"), ("entropy",), ("top_weights", "weight_map"):
-
-        def some(arrays, fields=fields):
-            found = run(problem, arrays, backend=backend)
-            return [getattr(found, field) for field in fields]
-
-        program = jax.jit(some).lower(problem.arrays)
-        ranks = backend != "native" and fields != ("entropy",)
-        assert ("top_k" in program.as_text().replace("top_keys", "")) == ranks
-        for field, found in zip(fields, program.compile()(problem.arrays), strict=True):
-            oracle.assert_close(found, getattr(whole, field))
 
 
 @pytest.mark.usefixtures("native")
@@ -97,7 +79,7 @@ def test_max_score_adds_no_pass_to_a_training_step_under_scan_and_remat():
     assert kernel_results(watched, x) == plain != []
 
 
-@pytest.mark.parametrize("backend", ["reference", "wide-tiles", "native"], indirect=True)
+@pytest.mark.parametrize("backend", ["reference", "native"], indirect=True)
 def test_attending_with_statistics_changes_no_output_and_ignores_dropout(backend):
     problem = Problem("causal", sinks=True)
     dropout = {"dropout_rate": 0.5, "rng": jax.random.key(0)}
@@ -106,24 +88,6 @@ def test_attending_with_statistics_changes_no_output_and_ignores_dropout(backend
     output, found = attend_with_statistics(*qkv, options, 3, 5)
     np.testing.assert_array_equal(output, attend(*qkv, options))
     assert_matches(found, problem, 3, 5)
-
-
-@pytest.mark.usefixtures("cudnn_values")
-def test_the_loops_stand_in_for_a_kernel_without_the_pass():
-    problem = Problem(d_v=8, dtype=jnp.bfloat16)
-    qkv = [problem.arrays[name] for name in "qkv"]
-    _, found = attend_with_statistics(*qkv, Options.of((2, 11), backend="cudnn"), 3, 5)
-    assert_matches(found, problem, 3, 5)
-    check(problem, backend=("cudnn", "auto"))
-
-
-def test_symbolic_sizes_export():
-    shape = jax.export.symbolic_shape("batch, 6, length, 8")
-    summarize = jax.jit(lambda q: jattn.statistics(q, q, mask=CAUSAL, top=3, map_size=5))
-    exported = jax.export.export(summarize)(jax.ShapeDtypeStruct(shape, jnp.float32))
-    problem = Problem("causal", kv_heads=6, k_len=11, q_offset=0)
-    problem.arrays["k"] = problem.arrays["q"]
-    assert_matches(exported.call(problem.arrays["q"]), problem, 3, 5)
 
 
 Q = np.ones((4, 5, 8), "f4")

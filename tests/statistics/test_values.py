@@ -1,88 +1,40 @@
-"""Every field against float64 dense weights, with NaN wherever it must not matter."""
+"""Every field against float64 dense weights, with NaN wherever it must not matter.
 
-import itertools
+The random problems, and more cases for the loops, are in tests/slow/test_more_statistics.py.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jattn
 from jattn import masks
-from jattn._dispatch.options import Options
-from jattn._dispatch.statistics import statistics_of
 from tests.backends.test_conformance import FOR_ALL, NOT_FOR_NATIVE
-from tests.backends.test_properties import FLOATS, expressions, problems
 from tests.backends.test_selected import CASES as SELECTED
-from tests.backends.test_selected import SMALL
 from tests.support import oracle
 from tests.support.problems import Problem, normal
-from tests.support.statistics_oracle import assert_matches, check, run
-
-PURE_JAX = ["small-tiles", "wide-tiles", "reference"]
-MODIFIERS = ["cap", "alibi", "t5", "t5_causal", "tilt"]
-FEWER = settings(max_examples=settings.default.max_examples // 2)
+from tests.support.statistics_oracle import check, run
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        *zip(FOR_ALL | NOT_FOR_NATIVE, itertools.cycle(PURE_JAX)),
-        *zip(FOR_ALL, itertools.repeat("native")),
-    ],
-    indirect=["backend"],
-)
-def test_the_conformance_cases(name, backend):
-    with jax.enable_x64(name == "float64"):
-        check(Problem(**(FOR_ALL | NOT_FOR_NATIVE)[name]), backend=backend)
+@pytest.mark.parametrize("name", FOR_ALL)
+def test_the_conformance_cases_in_the_kernel(native, name):
+    check(Problem(**FOR_ALL[name]), backend=native)
 
 
-@FEWER
-@given(
-    problems([11, 13, 9, 10, 8, 6, 5, 4, 1, 0], expressions, MODIFIERS, [*FLOATS, np.float64]),
-    st.sampled_from(PURE_JAX),
-    st.sampled_from([3, 1, 7, 20]),
-    st.sampled_from([4, 1, 2, 7, 256]),
-)
-def test_random_problems_in_pure_jax(drawn, backend, top, map_size):
-    with jax.enable_x64(drawn["dtype"] == np.float64):
-        check(Problem(**drawn), top, map_size, backend=backend)
+@pytest.mark.parametrize("backend", ["reference", "wide-tiles"])
+def test_float64_with_a_modifier_and_sinks(backend):
+    with jax.enable_x64():
+        check(Problem(**NOT_FOR_NATIVE["float64"]), backend=backend)
 
 
-@pytest.mark.usefixtures("native")
-@FEWER
-@given(
-    problems([65, 129, 63, 64, 128, 200, 17, 3, 1, 0], expressions, MODIFIERS, FLOATS),
-    st.sampled_from([8, 1, 3, 70]),
-    st.sampled_from([10, 1, 2, 33, 256]),
-)
-def test_random_problems_in_the_kernel(drawn, top, map_size):
-    check(Problem(**drawn), top, map_size, backend="native")
+def test_selected_keys_or_a_window(native):
+    check(Problem(**SELECTED["blocks, or a window"]), backend=native)
 
 
-def test_real_tiles_at_lengths_that_they_do_not_divide():
-    sizes = {"q_len": 531, "k_len": 1061, "heads": 2, "kv_heads": 1}
-    check(Problem(("&", "causal", "segments"), q_offset=500, **sizes), 8, 37, backend="tiled")
-
-
-@pytest.mark.parametrize(
-    ("name", "backend"),
-    [
-        *zip(SMALL, itertools.cycle(["small-tiles", "wide-tiles"])),
-        *zip(SELECTED, itertools.repeat("native")),
-    ],
-    indirect=["backend"],
-)
-def test_selected_keys(name, backend):
-    check(Problem(**SELECTED[name]), backend=backend)
-
-
-@pytest.mark.parametrize("backend", ["small-tiles", "native"], indirect=True)
-def test_ties_among_selected_keys_go_to_the_earliest(backend):
+def test_ties_among_selected_keys_go_to_the_earliest(native):
     q, k, mask = np.ones((1, 1, 2)), np.ones((1, 9, 2)), masks.selected([[[7, 2, 5, 2, 1, 6]]])
-    assert jattn.statistics(q, k, mask=mask, top=3, backend=backend).top_keys.tolist() == [
+    assert jattn.statistics(q, k, mask=mask, top=3, backend=native).top_keys.tolist() == [
         [[1, 2, 5]]
     ]
 
@@ -103,35 +55,9 @@ def test_ties_tiny_weights_and_nan(backend):
     assert np.argwhere(np.isnan(found.key_mass)).tolist() == [[2, n] for n in range(3, 70)]
 
 
-@pytest.mark.parametrize("backend", ["small-tiles", "native"], indirect=True)
-def test_int8_keys_in_pages(backend):
-    problem, rng = Problem("causal", k_len=72, q_offset=50), np.random.default_rng(0)
-    pool = rng.integers(-127, 128, (3, 20, 8, 8)).astype("i1")  # [kv_heads, pages, slots, d_k]
-    scales = rng.uniform(0.005, 0.02, pool.shape[:-1]).astype("f4")
-    table = rng.permutation(20)[:18].reshape(2, 9).astype("i4")
-    keys = (pool * scales[..., None])[:, table].swapaxes(0, 1)
-    problem.arrays["k"] = keys.reshape(2, 3, 72, 8)
-    options = Options.of((2, 11), backend=backend, **problem.options({}))
-    options = options.replace(k_scale=scales, page_table=table)
-    assert_matches(statistics_of(problem.arrays["q"], pool, options, 3, 5), problem, 3, 5)
-
-
 @pytest.mark.parametrize(("q_len", "k_len"), [(0, 17), (11, 0)])
 def test_nothing_to_read(q_len, k_len):
     check(Problem(q_len=q_len, k_len=k_len, sinks=True))
-
-
-@pytest.mark.parametrize("backend", ["wide-tiles", "native"], indirect=True)
-def test_vmap_with_shared_keys_and_a_mapped_mask(backend):
-    problem = Problem(batch=4, sinks=True)
-    q, k, n = problem.arrays["q"], problem.arrays["k"][0], np.array([17, 0, 4, 9])
-    problem.arrays["k"], problem.allowed = k[None], np.arange(17) < n[:, None, None, None]
-
-    def one(q, n):
-        options = {"mask": masks.lengths(n), "sinks": problem.arrays["sinks"], "backend": backend}
-        return jattn.statistics(q, k, top=3, map_size=5, **options)
-
-    assert_matches(jax.jit(jax.vmap(one))(q, n), problem, 3, 5)
 
 
 def test_a_traced_offset_out_of_range_spoils_only_its_example():

@@ -4,7 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.problems import Problem
+from jattn import masks
+from jattn._backends.native import backend
+from jattn._core.statistics import Request
+from jattn._dispatch.options import Options
+from tests.support.problems import Problem, normal
 from tests.support.statistics_oracle import assert_matches, run
 
 SHAPES = {
@@ -22,3 +26,16 @@ def test_matches_the_oracle_and_repeats_bit_for_bit(isa, name):
     assert_matches(first, problem, 5, 29)
     for other in others:
         jax.tree.map(np.testing.assert_array_equal, other, first)
+
+
+def test_it_computes_only_the_tiles_that_the_forward_pass_does():
+    @jax.jit
+    def count(q, options):
+        call = options.on_grid(q, q, q)
+        _, peak, total = backend.forward(call)
+        results = {"entropy": peak, "visits": jax.ShapeDtypeStruct((1, 1, 1, 1, 2), "int32")}
+        found = backend.statistics(call, peak, total, Request.of(call.shape, 1, 1), results)
+        return found["visits"].ravel(), backend.visits(call)
+
+    ours, forward = count(normal(0, 3, 320, 4), Options.of((320,), mask=masks.window(10)))
+    assert ours.tolist() == forward.tolist() == [3 * 9, 3 * 9]
