@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.accelerator import ACCELERATOR_SUITES
+from benchmarks.chosen import CHOSEN_SUITES
 from benchmarks.costs import features, growth, reading
 from benchmarks.drop_ins import drop_ins
 from benchmarks.models import bias, onnx, torch_layer
@@ -24,7 +25,7 @@ from benchmarks.timing import Result
 from jattn._backends.native import library
 
 CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer, drop_ins)
-CPU_SUITES += (statistics_suite,)
+CPU_SUITES += (statistics_suite, *CHOSEN_SUITES)
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
 ROW = "{:<48}{:<18}{:<32}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
 

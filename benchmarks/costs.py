@@ -22,7 +22,7 @@ Keywords = Callable[[jax.Array], dict[str, Any]]
 """`attention`'s, from one array that XLA cannot take for a constant."""
 
 
-def _both_modes(
+def both_modes(
     name: str, case: Case, options: Keywords, table: Any = None, learns: bool = False
 ) -> list[Contender]:
     """`auto` in each of MODES, checked against `tiled`. With `learns`, the table learns."""
@@ -44,7 +44,7 @@ def _both_modes(
     ]
 
 
-def _races(bench: Bench, label: str, entries: list[list[Contender]]) -> Races:
+def race_both_modes(bench: Bench, label: str, entries: list[list[Contender]]) -> Races:
     for mode, contenders in zip(MODES, zip(*entries, strict=True), strict=True):
         yield race(label, mode, list(contenders), bench.rounds)
 
@@ -62,7 +62,7 @@ def _features(bench: Bench, case: Case) -> Races:
         return (abs(i // side - j // side) <= 3) & (abs(i % side - j % side) <= 3)
 
     def entry(name: str, mask: Any = causal, **options: Any) -> list[Contender]:
-        return _both_modes(name, case, lambda _: {"mask": mask, **options})
+        return both_modes(name, case, lambda _: {"mask": mask, **options})
 
     def t5(table: jax.Array) -> dict[str, Any]:
         return {"mask": causal, "score_mod": scores.relative_bias(table, bidirectional=False)}
@@ -71,19 +71,19 @@ def _features(bench: Bench, case: Case) -> Races:
     beside_causal = [
         entry("causal"),
         entry("ALiBi", score_mod=scores.alibi(heads)),
-        _both_modes("T5's bias", case, t5, table),
-        _both_modes("T5's bias, learned", case, t5, table, learns=True),
+        both_modes("T5's bias", case, t5, table),
+        both_modes("T5's bias, learned", case, t5, table, learns=True),
         entry("dropout", dropout_rate=0.1, rng=jax.random.key(0)),
         entry("scores.from_fn", score_mod=scores.from_fn(_tilted)),
         entry("masks.from_fn, blocks", masks.from_fn(lambda _, i, j: j // 48 <= i // 48)),
     ]
-    yield from _races(bench, str(list(case.shape)), beside_causal)
+    yield from race_both_modes(bench, str(list(case.shape)), beside_causal)
     beside_window = [
         entry(f"window({length // 16})", window),
         entry("or the first four keys", window | masks.lengths(4)),
         entry("masks.from_fn, 7 x 7", masks.from_fn(neighbours)),
     ]
-    yield from _races(bench, str(list(case.shape)), beside_window)
+    yield from race_both_modes(bench, str(list(case.shape)), beside_window)
 
 
 def features(bench: Bench) -> Races:
@@ -150,13 +150,20 @@ def growth(bench: Bench) -> Races:
 
     def entry(options: Keywords, n: int) -> list[Contender]:
         ids = np.random.default_rng(0).permutation(n // 128 + 1)[np.arange(n) // 128]
-        return _both_modes(f"length {n}", Case((1, 2, n, 64)), options, ids)
+        return both_modes(f"length {n}", Case((1, 2, n, 64)), options, ids)
 
     for label, options in ("window(63) & from_fn", thinned), ("unsorted documents", unsorted):
         entries = [entry(options, times * bench.length(4096)) for times in (1, 10)]
-        yield from _races(bench, label, entries)
+        yield from race_both_modes(bench, label, entries)
+    lengths = (times * bench.length(400_000) for times in (1, 10))
+    entries = [both_modes(f"length {n}", Case((1, 1, n, 8)), _narrow_window) for n in lengths]
+    yield from race_both_modes(bench, "window(64)", entries)
     yield _shared_gradient(bench)
     yield _many_layers(2 if bench.small else 24, bench.length(1024))
+
+
+def _narrow_window(_: jax.Array) -> dict[str, Any]:
+    return {"mask": masks.window(64)}
 
 
 def _shared_gradient(bench: Bench) -> list[Result]:

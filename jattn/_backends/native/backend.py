@@ -133,7 +133,7 @@ def visits(call: Call, rows: Rows | None = None) -> Array:
 
 def _for_program(call: Call) -> Call:
     """Without what the kernel handles as it reads K and V."""
-    return call.replace(k_scale=None, v_scale=None, page_table=None, key_list=None)
+    return call.replace(k_scale=None, v_scale=None, page_table=None)
 
 
 def _launch(

@@ -31,6 +31,7 @@ Differentiated = tuple[tuple[int, Shape], ...]
 # queries themselves, so that no step of decoding costs in proportion to the cache's capacity.
 _FEW_QUERIES = 32
 _MOST_KEYS_PER_QUERY = 32
+_FAINT_BIAS = -(2.0**15)
 
 
 def translate(
@@ -54,7 +55,12 @@ def _allowed(call: Call, key: Array) -> Array:
     flags = [x.allows(call.positions) for x in others]
     if span := ranges.span(call.positions):
         flags += [span[0] <= key, key <= span[1]]
-    return functools.reduce(jnp.logical_and, flags)
+    allowed = functools.reduce(jnp.logical_and, flags)
+    if call.bias is None or call.score_mod is not None:
+        return allowed
+    # Only the sign bit for a readable score whose bias is very low: see Faint in src/plan.h.
+    bits = jnp.where(call.bias.astype(jnp.float32) <= _FAINT_BIAS, jnp.int32(-(2**31)), -1)
+    return jnp.where(allowed, bits, 0)
 
 
 def _factor(call: Call) -> Array:
@@ -89,6 +95,7 @@ def _translate(
     """The last argument keeps a trace with 64-bit types apart from one without."""
     like = tree.unflatten(types)
     splitter, builder = Splitter(like.shape, operations.lacks), _GraphBuilder()
+    splitter.has_query_blocks = like.key_list is not None
     call = tree.unflatten([splitter.array(i, x) for i, x in enumerate(types)])
     if by_distance:
         splitter.distances = DistanceFinder(*call.positions[1:], like.known_offset)

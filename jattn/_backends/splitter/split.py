@@ -37,13 +37,15 @@ class Splitter:
 
     def __init__(self, grid: Shape, lacks: Callable[[Value], str | None]) -> None:
         self.distances: DistanceFinder | None = None  # set it if the kernel reads rows by distance
+        self.has_query_blocks = False  # in place of the key/value heads, as with a key list
         self._grid, self._lacks, self._uniform = grid, lacks, (1,) * len(grid)
         self._made: dict[Any, Value] = {}
 
     def array(self, index: int, like: Any, source: str = "array") -> Value:
         """Stands for one of the arrays on the grid that `evaluate` will be given."""
         grid, shape = like.shape[: len(self._grid)], like.shape[len(self._grid) :]
-        return Value("array", shape, like.dtype, grid, index=index, sources=frozenset([source]))
+        sources = [source, "query block"] if self.has_query_blocks and grid[-4] > 1 else [source]
+        return Value("array", shape, like.dtype, grid, index=index, sources=frozenset(sources))
 
     def supplied(self, name: str, dtype: Any, source: str = "score") -> Value:
         """A scalar that only the kernel has."""

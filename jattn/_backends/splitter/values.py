@@ -38,17 +38,21 @@ class Value:
     params: Mapping[str, Any] = field(default_factory=dict)
     primitive: Any = None
     index: int = 0  # which of the primitive's results
-    sources: frozenset[str] = frozenset()  # which of "array", "tangent" and "score" it depends on
+    sources: frozenset[str] = frozenset()  # of "array", "tangent", "score" and "query block"
     in_kernel: bool = False
     by_distance: bool = False  # it depends on the positions only through `query - key`
 
     @property
     def per_score(self) -> bool:
-        return 1 not in self.grid[-2:]
+        return self.grid[-1] > 1 and self._by_query
 
     @property
     def ignores_positions(self) -> bool:
-        return self.grid[-2:] == (1, 1) and not self.in_kernel
+        return self.grid[-1] == 1 and not self._by_query and not self.in_kernel
+
+    @property
+    def _by_query(self) -> bool:
+        return self.grid[-2] > 1 or "query block" in self.sources
 
 
 def inputs_first(results: Iterable[Value], descend: Callable[[Value], bool]) -> Iterator[Value]:

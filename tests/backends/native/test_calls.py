@@ -159,3 +159,37 @@ def test_dropout_has_the_references_pattern_across_tiles(isa):
 
     got, expected = (jax.jit(solve, static_argnums=0)(x) for x in ("native", "reference"))
     jax.tree.map(oracle.assert_close, got, expected)
+
+
+def additive_causal(fill, length=320):
+    """As transformers builds it, for a text with 70 tokens of padding on the left."""
+    readable = np.tri(length, dtype=bool) & (np.arange(length) >= 70)
+    return np.where(readable, np.float32(0), np.float32(fill))
+
+
+@pytest.mark.parametrize("fill", [np.finfo("f4").min, np.finfo("f2").min])
+def test_a_very_low_bias_is_skipped_where_its_weights_are_zero(isa, fill):
+    q, k, v, d_output = normal(0, 4, 3, 320, 9)
+
+    @jax.jit
+    def run(q, k, v, bias):
+        call = Options.of((320,), bias=bias).on_grid(q, k, v)
+        output, pullback = jax.vjp(lambda *x: jattn.attention(*x, bias=bias), q, k, v)
+        counts = native.visits(call), native.visits(call, native.forward(call))
+        return output, pullback(d_output), [each[1] for each in counts]
+
+    bias = additive_causal(fill)
+    output, gradients, computed = run(q, k, v, bias)
+    # The first two rows of tiles hold padding, which reads every key. Only the backward pass knows
+    # beforehand that the other rows have no use for the first column.
+    assert np.array(computed).tolist() == [3 * (10 + 3 + 4 + 5), 3 * (10 + 2 + 3 + 4)]
+    if float(fill) < -1e30:  # the padding's scores round to one number, so it averages V
+        expected, wanted = oracle.attention(q, k, v, bias=bias)
+        oracle.assert_close(output, expected)
+        oracle.assert_close(gradients[2], wanted(d_output)["v"])
+    oracle.assert_close(output[:, 70:], oracle.attention(q, k, v, bias=bias)[0][:, 70:])
+
+    v[0, 300] = np.nan
+    assert np.isnan(run(q, k, v, bias)[0][0]).all()
+    q[1, 130], k[1, 310] = 2.0**64, 2.0**62
+    oracle.assert_close(run(q, k, v, np.maximum(bias, -1e30))[0][1, 130], v[1, 310])

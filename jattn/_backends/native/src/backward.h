@@ -90,11 +90,17 @@ class Backward : Worker {
   void visit_keys(Index count) {
     uint64_t read = 0;
     for (Index i = 0; i < count; ++i) {
-      if (!enter(block_[i])) continue;
+      Tile& tile = block_[i];
+      const auto negligible = [&] {
+        const auto finite = [](float x) { return std::abs(x) < 0x1p60f; };
+        return underflows(tile, tile.q, tile.peak) && tile.d_out.largest(tile) < 0x1p50f &&
+               std::all_of(tile.d_total, tile.d_total + tile.rows, finite);
+      };
+      if (!enter(tile, negligible)) continue;
       if (!read) read_keys(1), clear(dk_, keys_.count), clear(dv_, keys_.count);
       read |= pieces_.read;
       const Stored k = k_.zero_unread(pieces_);
-      for (const Piece& piece : pieces_) differentiate(block_[i], piece, k.from(piece.key));
+      for (const Piece& piece : pieces_) differentiate(tile, piece, k.from(piece.key));
     }
     if (read) write_keys(read);
   }

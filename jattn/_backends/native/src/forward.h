@@ -26,10 +26,11 @@ class Forward : Worker {
     over_key_tiles(block_.data(), count, mine, [&] {
       bool read = false;
       for (Index i = 0; i < count; ++i) {
-        if (!enter(block_[i])) continue;
+        Tile& tile = block_[i];
+        if (!enter(tile, [&] { return underflows(tile, tile.q, tile.peak); })) continue;
         if (!std::exchange(read, true)) read_keys(parts_);
         const Stored v = v_.zero_unread(pieces_);
-        for (const Piece& piece : pieces_) attend(block_[i], piece, v.from(piece.key));
+        for (const Piece& piece : pieces_) attend(tile, piece, v.from(piece.key));
       }
     });
     for (Index i = 0; i < count; ++i) finish(block_[i], part);

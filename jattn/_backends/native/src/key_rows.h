@@ -12,7 +12,8 @@ class KeyRows {
         as_stored_(plan.narrow ? width >= kLanes && (only_narrow || x_.type == Type::Float32)
                                : x_.type == Type::Float32 && x_.key <= 4 * width),
         copy_(as_stored_ && !plan.call.has(List) && !plan.call.has(Pages) ? 0 : kTileKeys, width),
-        cleaned_(plan.call.program.has(Mask) ? kTileKeys : 0, width) {}
+        cleaned_(plan.call.program.has(Mask) ? kTileKeys : 0, width),
+        spare_row_(plan.call.program.has(Modify), width) {}
 
   __attribute__((noinline)) void read(const Head& head, const KeyTile& tile, Prefetcher& ahead) {
     const Stored from{head.get(name_), x_.key, x_.type};
@@ -32,6 +33,17 @@ class KeyRows {
       if (as_stored_ && from.type != Type::Float32) std::memcpy(to[j], row, bytes);
       else read_row(to[j], row, from.type, width, scaled ? scales_[j] : 1);
     }
+  }
+
+  // It leaves the rows that were read last as they are.
+  float largest(const Head& head, const KeyTile& tile) {
+    const Stored from{head.get(name_), x_.key, x_.type};
+    Largest found;
+    for (Index j = 0; j < tile.count; ++j) {
+      read_row(spare_row_[0], from.from(tile.rows[j]).data, from.type, width_);
+      found.add(spare_row_[0], width_);
+    }
+    return found.value();
   }
 
   Stored rows() const { return rows_; }
@@ -68,7 +80,7 @@ class KeyRows {
   const Name name_, scale_name_;
   const Index width_;
   const bool as_stored_;  // whether products can read the rows in their own type, where they lie
-  Scratch copy_, cleaned_;
+  Scratch copy_, cleaned_, spare_row_;
   Stored rows_{};
   float scales_[kTileKeys];
 };

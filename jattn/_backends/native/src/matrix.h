@@ -65,6 +65,28 @@ JATTN_INLINE void write_row(float* to, const float* from, Index n, float factor,
   for (; i < n; ++i) to[i] = factor * from[i] + (add ? to[i] : 0);
 }
 
+// The largest magnitude in some rows, or infinity if one is not finite.
+class Largest {
+ public:
+  // The row goes on with zeros up to a whole vector.
+  void add(const float* row, Index width) {
+    for (Index i = 0; i < width; i += kLanes) {
+      const Vec size = (Vec)(load<Bits>(row + i) & 0x7fffffff);
+      sizes_ = max(sizes_, size), nan_ |= size != size;
+    }
+  }
+
+  float value() const {
+    float found = any(nan_) ? INFINITY : 0;
+    for (int i = 0; i < kLanes; ++i) found = std::max(found, sizes_[i]);
+    return found;
+  }
+
+ private:
+  Vec sizes_{};
+  Ints nan_{};
+};
+
 // Rounds both sizes up to whole vectors.
 inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
   for (Index i = 0; i < rows; i += kLanes) {

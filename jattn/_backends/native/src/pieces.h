@@ -20,11 +20,11 @@ class Pieces {
     const int keys = key_tile.count;
     pieces_[0] = {0, tile.lanes, 0, keys}, count_ = 1;
     read = ~uint64_t{0} >> (kTileKeys - keys);
-    if (cover == Partial) {
+    if (cover != Full) {
       cover = evaluate(machine, tile.lanes, keys);
       if (cover != Partial) plan_.note(tile, key_tile.number, cover);
     }
-    partial = cover == Partial;
+    faint = cover == Faint, partial = faint || cover == Partial;
     return cover != Empty;
   }
 
@@ -40,7 +40,7 @@ class Pieces {
     return run & (run + 1);
   }
 
-  bool partial = false;
+  bool partial = false, faint = false;
   uint64_t read = 0;  // a bit for each key that some query reads
 
  private:
@@ -53,7 +53,7 @@ class Pieces {
 
   __attribute__((noinline)) Cover evaluate(Machine& machine, int lanes, int keys) {
     const Matrix allowed = allowed_;
-    Ints all = ~Ints{};
+    Ints all = ~Ints{}, either{};
     int area = 0;
     read = 0, count_ = 0;
     for (int lane = 0; lane < lanes; lane += kWidth) {
@@ -68,6 +68,7 @@ class Pieces {
         }
       }
       if (!any(some)) continue;
+      either |= some;
       uint64_t wanted = 0;
       for (int j = 0; j < keys; ++j) {
         Ints x = load<Ints>(allowed[j] + lane);
@@ -80,7 +81,8 @@ class Pieces {
     if (!read) return Empty;
     const Piece whole = around(0, lanes, read);
     if (5 * area > 4 * lanes * whole.keys) pieces_[0] = whole, count_ = 1;
-    return any(~all) ? Partial : Full;
+    if (!any(either & 1)) return Faint;
+    return any(all >= 0) ? Partial : Full;
   }
 
   const Plan& plan_;

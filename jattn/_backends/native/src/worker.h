@@ -27,10 +27,21 @@ struct QueryRows {
     }
     clear(to.from(tile.rows), tile.lanes - tile.rows);
     transpose(columns, rows, tile.lanes, width);
+    largest_.reset();
+  }
+
+  float largest(const QueryTile& tile) {
+    if (largest_) return *largest_;
+    Largest found;
+    for (int i = 0; i < tile.rows; ++i) found.add(rows[i], width);
+    return largest_.emplace(found.value());
   }
 
   Scratch rows, columns;
   Index width;
+
+ private:
+  std::optional<float> largest_;
 };
 
 constexpr int kPaddedKeys = kTileKeys + 16;  // some loops run a few keys past the last
@@ -59,19 +70,35 @@ class Worker {
     for (Index j = 0, end = key_tiles_.count(); j < end;) {
       Index needed = end;
       for (Index i = 0; i < count; ++i) needed = std::min(needed, plan_.skip_empty(tiles[i], j));
-      if (needed == j && mine(j)) key_tiles_.describe(keys_, j), visit();
+      if (needed == j && mine(j)) key_tiles_.describe(keys_, j), largest_key_.reset(), visit();
       j = std::max(needed, j + 1);
     }
   }
 
   // Cuts this tile of scores into pieces. False if there is nothing to compute.
   JATTN_INLINE bool enter(const QueryTile& tile) {
+    return enter(tile, [] { return false; });
+  }
+
+  // `negligible` says whether a Faint tile may be skipped.
+  template <class Negligible>
+  JATTN_INLINE bool enter(const QueryTile& tile, Negligible negligible) {
     const Cover cover = plan_.cover(tile, keys_.number);
-    if (cover == Empty) return false;
+    if (cover == Empty || (cover == Faint && negligible())) return false;
     machine_.enter(tile, keys_);
-    const bool needed = pieces_.cut(machine_, tile, keys_, cover);
+    const bool needed = pieces_.cut(machine_, tile, keys_, cover) && !(pieces_.faint && negligible());
     ++entered_, computed_ += needed;
     return needed;
+  }
+
+  // Are the weights of a Faint tile exactly 0, with no NaN among its keys and values to spread?
+  __attribute__((noinline)) bool underflows(const QueryTile& tile, QueryRows& q, const float* peaks) {
+    if (plan_.narrow || call_.has(KScale)) return false;  // reading the keys is most of the work
+    if (!largest_key_) {
+      largest_key_ = v_.largest(head_, keys_) < 0x1p60f ? k_.largest(head_, keys_) : INFINITY;
+    }
+    const float highest = kFaintBias + 2 * call_.d * q.largest(tile) * *largest_key_;
+    return std::all_of(peaks, peaks + tile.rows, [&](float peak) { return highest + 110 < peak; });
   }
 
   // Also asks for the key tile that lies `step` further on.
@@ -169,6 +196,7 @@ class Worker {
   Pieces pieces_;
   Scratch scores_;
   KeyRows k_, v_;
+  std::optional<float> largest_key_;  // of keys_, once it is needed
   Index entered_ = 0, computed_ = 0;
 };
 
