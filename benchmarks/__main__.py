@@ -18,13 +18,14 @@ from benchmarks.chosen import CHOSEN_SUITES
 from benchmarks.costs import features, growth, reading
 from benchmarks.drop_ins import drop_ins
 from benchmarks.models import bias, onnx, torch_layer
+from benchmarks.page import page
 from benchmarks.peers import PEERS
 from benchmarks.statistics import statistics as statistics_suite
 from benchmarks.suites import MAIN_SUITES, Bench
 from benchmarks.timing import Result
 from jattn._backends.native import library
 
-CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer, drop_ins)
+CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer, drop_ins, page)
 CPU_SUITES += (statistics_suite, *CHOSEN_SUITES)
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
 ROW = "{:<48}{:<18}{:<32}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
@@ -90,7 +91,8 @@ def print_race(results: list[Result], rate_unit: float) -> None:
             number(x.temporaries_mib, ".1f"),
             (f"{x.tokens_per_s:.1f} tokens/s" if x.tokens_per_s else "")
             + (f"{x.gb_per_s:.1f} GB/s" if x.gb_per_s else "")
-            + (f"{x.process_mib:.0f} MiB in the process" if x.process_mib else ""),
+            + (f"{x.process_mib:.0f} MiB in the process" if x.process_mib else "")
+            + (f"{x.file_mib:.1f} MiB file" if x.file_mib else ""),
         )
         print(row.rstrip(), flush=True)
 

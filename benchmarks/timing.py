@@ -43,6 +43,7 @@ class Result:
     compile_s: float | None = None
     temporaries_mib: float | None = None
     process_mib: float | None = None
+    file_mib: float | None = None
 
 
 def compiled(name: str, function: Callable[..., Any], *args: Any, **fields: Any) -> Contender:

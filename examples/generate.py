@@ -14,6 +14,7 @@ import numpy as np
 from flax import struct
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
+from tokenizers import Tokenizer
 
 import jattn
 from jattn import convert
@@ -45,6 +46,10 @@ class Block:
     gate: jax.Array
     up: jax.Array
     down: jax.Array
+
+    def feed_forward(self, x: jax.Array) -> jax.Array:
+        h = self.mlp_norm(x)
+        return x + linear(self.down, jax.nn.silu(linear(self.gate, h)) * linear(self.up, h))
 
 
 @struct.dataclass
@@ -96,6 +101,10 @@ def load(name: str = MODEL) -> Model:
     return Model(embedding, blocks, norm("model.norm"), unembedding)
 
 
+def load_tokenizer(name: str = MODEL) -> Tokenizer:
+    return Tokenizer.from_buffer((fetch(name) / "tokenizer.json").read_bytes())
+
+
 def linear(weight: jax.Array, x: jax.Array) -> jax.Array:
     """`x @ weight.T`, in the order that XLA runs fastest on a CPU when tokens are few."""
     return jnp.moveaxis(jnp.einsum("oi,bti->obt", weight, x), 0, -1)
@@ -107,9 +116,7 @@ def run_block(
     block: Block, x: jax.Array, cache: jattn.KVCache, lengths: jax.Array
 ) -> tuple[jax.Array, jattn.KVCache]:
     y, cache = block.attention(block.attention_norm(x), cache, lengths=lengths, method="decode")
-    x = x + y
-    h = block.mlp_norm(x)
-    return x + linear(block.down, jax.nn.silu(linear(block.gate, h)) * linear(block.up, h)), cache
+    return block.feed_forward(x + y), cache
 
 
 @jax.jit
@@ -143,8 +150,6 @@ def generate(model: Model, token_lists: list[list[int]], steps: int) -> list[lis
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompts", nargs="*", default=PROMPTS, help="the texts to complete")
     parser.add_argument("--model", default=MODEL, help="hub name or folder (default: %(default)s)")
@@ -152,7 +157,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         model = load(args.model)
-        tokenizer = Tokenizer.from_buffer((fetch(args.model) / "tokenizer.json").read_bytes())
+        tokenizer = load_tokenizer(args.model)
         prompts = [tokenizer.encode(prompt).ids for prompt in args.prompts]
         completions = generate(model, prompts, args.steps)
     except (OSError, ValueError) as error:

@@ -16,7 +16,7 @@ from jattn.plot._page import Page
 
 _MOST_HEADS = 2**13
 _MOST_TOKENS = 2**18
-_MOST_LISTED_KEYS = 2**24
+_MOST_LISTED_KEYS = 20_000_000
 
 _OneLayer = Trace | Statistics | ArrayLike
 

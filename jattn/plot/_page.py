@@ -10,20 +10,8 @@ from pathlib import Path
 from typing import Any
 
 # Each after those that it imports.
-_SCRIPTS = [
-    "format",
-    "data",
-    "colors",
-    "viewport",
-    "cells",
-    "axes",
-    "map",
-    "gallery",
-    "text",
-    "readout",
-    "main",
-]
-_STYLES = ["theme", "layout", "parts"]
+_SCRIPTS = "format data colors viewport cells axes map gallery text readout main"
+_STYLES = "theme layout gallery map text readout"
 
 # A frame runs its own scripts however a notebook inserts it, and shares no names or styles with
 # the notebook. The rules pass on the theme of JupyterLab, VS Code and Colab.
@@ -32,18 +20,21 @@ _FRAME = string.Template("""<div><style>
 [data-jp-theme-light="false"] .jattn-page, .vscode-dark .jattn-page,
 [theme="dark"] .jattn-page { color-scheme: dark }
 </style><iframe class="jattn-page" title="Attention" sandbox="allow-scripts"
-style="width: 100%; height: 720px; border: 0" srcdoc="$document"></iframe></div>""")
+style="width: 100%; height: 800px; border: 0" srcdoc="$document"></iframe></div>""")
 
 
 class Page:
     """What `plot.explore` returns. It shows itself in a notebook."""
 
     def __init__(self, data: dict[str, Any]) -> None:
+        style = "\n".join(_asset(f"{name}.css") for name in _STYLES.split())
+        script = "\n".join(_without_imports(_asset(f"{name}.js")) for name in _SCRIPTS.split())
+        # With no "<", no token can end the element that holds the data.
+        text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
         self._document = string.Template(_asset("page.html")).substitute(
-            style="\n".join(_asset(f"{name}.css") for name in _STYLES),
-            script="\n".join(_without_imports(_asset(f"{name}.js")) for name in _SCRIPTS),
-            # With no "<", no token can end the element that holds the data.
-            data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+            style=f"<style>{style}</style>",
+            data=f'<script id="data" type="application/json">{text}</script>',
+            script=f'<script type="module">{script}</script>',
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -149,7 +149,7 @@ def huge(*shape):
         ([np.eye(2), np.eye(3)], ValueError, r"'layer 1' has \(3, 3\)"),
         (huge(9000, 2, 2), ValueError, "9,000 heads.*8,192.*fewer layers"),
         (huge(1, 300_000), ValueError, "300,000 tokens.*shorter"),
-        ([huge(9, 16384, 16384)] * 30, ValueError, "limit is 16,777,216.*smaller top"),
+        ([huge(9, 16384, 16384)] * 30, ValueError, "limit is 20,000,000.*smaller top"),
     ],
 )
 def test_mistakes_are_named(layers, error, message):

@@ -17,7 +17,7 @@ function ticks([first, end], spacing) {
 function axisLabels(view, tokens, tokenSize, numberSize) {
   const named = Boolean(tokens) && tokenSize >= LINE_HEIGHT;
   const labels = ticks(view.range, named ? 1 : numberSize / tokenSize)
-    .filter((at) => Math.abs(view.fractionOf(at + 0.5) - 0.5) <= 0.5)
+    .filter((at) => view.shows(at))
     .map((at) => [at + 0.5, named ? asLabel(tokens[at], 9) : String(at)]);
   return { named, labels };
 }

@@ -32,7 +32,9 @@ export function cellImage(map, stage, scale, rows, columns, [down, across] = [1,
     for (let x = 0; x < width; x++, at += 4) {
       const left = columns[0] + x * across;
       const pixelColumns = [left, Math.min(left + across, columns[1])];
-      const color = scale.color(strongest(map.arrays[stage], map.shape[1], pixelRows, pixelColumns));
+      const color = scale.color(
+        strongest(map.arrays[stage], map.shape[1], pixelRows, pixelColumns),
+      );
       if (color) {
         image.data.set(color, at);
         image.data[at + 3] = 255;
@@ -76,10 +78,10 @@ export function drawCells(context, plot, map, stage, scale) {
 
 /** Draws each query's top weights at the size of a token, over merged cells. */
 export function drawTopWeights(context, plot, head, scale) {
-  const [height, width] = plot.token.map((size) => Math.max(1, size));
+  const [height, width] = plot.token;
   const [first, end] = plot.views[0].range;
   for (let query = first; query < end; query++) {
-    for (const [rank, key] of [...topKeys(head, query).entries()].reverse()) {
+    for (const [rank, key] of topKeys(head, query).entries()) {
       const weight = head.lists.weights[query * head.top + rank];
       context.fillStyle = cssColor(scale.color(weight));
       context.fillRect(plot.x(key), plot.y(query), width, height);

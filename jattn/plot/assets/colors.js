@@ -75,7 +75,10 @@ export const inkOn = ([red, green, blue]) =>
   0.3 * red + 0.6 * green + 0.1 * blue > 125 ? "#000" : "#fff";
 
 export function showScale(bar, scale) {
-  const label = (tick) => formatNumber(tick, 2).replace(/(\.\d*[1-9])0+$|\.0+$/, "$1");
+  const label = (tick) =>
+    formatNumber(tick, 2)
+      .replace(/(\.\d*?)0+(e|$)/, "$1$2")
+      .replace(/\.(e|$)/, "$1");
   bar.style.setProperty("--ramp", `linear-gradient(to right, ${scale.stops.join(", ")})`);
   bar.replaceChildren(...scale.ticks.map((tick) => element("span", "", label(tick))));
 }

@@ -12,7 +12,7 @@ export const heads = data.layers
     Array.from({ length: layer.heads }, (_, index) => ({
       layerIndex,
       name: layer.name ? `${layer.name}, head ${index}` : `head ${index}`,
-      shortName: data.layers.length > 1 ? `${layerIndex}:${index}` : `head ${index}`,
+      shortName: data.layers.length > 1 ? `${layerIndex}:${index}` : `${index}`,
     })),
   )
   .map((names, index) => ({ ...names, ...data.heads[index], index }));

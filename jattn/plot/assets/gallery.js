@@ -26,17 +26,24 @@ const FEW_CELLS = 32; // a thumbnail of so few would be blurred by scaling it up
 
 export class Gallery {
   constructor(container, onOpen) {
-    Object.assign(this, { container, onOpen, current: heads[0], inView: new Set() });
+    Object.assign(this, { container, onOpen, current: heads[0], inView: new Set(), unpainted: 0 });
     this.buttons = new Map(heads.map((head) => [head, this.makeButton(head)]));
     const headOf = new Map([...this.buttons].map(([head, button]) => [button, head]));
     // Only the thumbnails in view are unpacked and painted.
-    const observer = new IntersectionObserver((entries) => {
-      for (const { target, isIntersecting } of entries) {
-        this.inView[isIntersecting ? "add" : "delete"](headOf.get(target));
-        if (isIntersecting) this.paint(headOf.get(target));
-      }
-    }, { root: container, rootMargin: "200px" });
+    const observer = new IntersectionObserver(
+      (entries) => {
+        for (const { target, isIntersecting } of entries) {
+          this.inView[isIntersecting ? "add" : "delete"](headOf.get(target));
+          if (isIntersecting) this.paint(headOf.get(target));
+        }
+      },
+      { root: container, rootMargin: "200px" },
+    );
     for (const button of this.buttons.values()) observer.observe(button);
+    const most = Math.max(...data.layers.map((layer) => layer.heads));
+    const rows = Math.ceil(most / MOST_COLUMNS);
+    container.style.setProperty("--columns", Math.ceil(most / rows));
+    container.style.setProperty("--thumbnail", heads.length > 4 * MOST_COLUMNS ? "42px" : "64px");
     if (Math.max(...heads[0].thumbnail.shape) <= FEW_CELLS) {
       container.style.setProperty("--rendering", "pixelated");
     }
@@ -51,10 +58,13 @@ export class Gallery {
   }
 
   async paint(head) {
+    this.unpainted++;
+    this.container.ariaBusy = "true";
     const map = await unpackMap(head, head.thumbnail);
     const [rows, columns] = map.shape.map((length) => [0, length]);
     const image = cellImage(map, "weights", this.scaleFor(map.arrays.weights), rows, columns);
     putImage(this.buttons.get(head).firstChild, image);
+    this.container.ariaBusy = String(--this.unpainted > 0);
   }
 
   /** `scaleFor` gives the colour scale for a thumbnail's weights. */
@@ -67,7 +77,9 @@ export class Gallery {
     // A head whose measure is NaN comes first: it is the one to look at.
     const rank = ({ measures }) => (measures[measure] === null ? -1e9 : sign * measures[measure]);
     this.order = measure ? heads.toSorted((a, b) => rank(a) - rank(b)) : heads;
-    const groups = measure ? [element("div", "layer sorted")] : data.layers.map(makeLayerGroup);
+    const groups = measure
+      ? [element("div", "layer sorted")]
+      : data.layers.map(({ name }) => element("div", "layer", element("h2", "", name)));
     for (const head of this.order) {
       const button = this.buttons.get(head);
       const caption = measure || data.layers.length === 1 ? [element("b", "", head.shortName)] : [];
@@ -101,11 +113,4 @@ export class Gallery {
     event.preventDefault();
     this.step(steps[event.key]);
   }
-}
-
-function makeLayerGroup(layer) {
-  const group = element("div", "layer", element("h2", "", layer.name));
-  const rows = Math.ceil(layer.heads / MOST_COLUMNS);
-  group.style.setProperty("--columns", Math.ceil(layer.heads / rows));
-  return group;
 }

@@ -81,11 +81,13 @@ function drawHead() {
   byId("measures").textContent = Object.entries(head.measures)
     .map(([name, value]) => `${MEASURES[name]} ${formatNumber(value, 2)}`)
     .join(" · ");
+  byId("merged").textContent = describeMerging(head);
   byId("blank-key").textContent = head.knowsMask ? "masked" : "exactly 0";
   byId("nan-key").hidden = !head.map.arrays[mapStage()].some((x) => !(x < Infinity));
   byId("stages").hidden = byId("stage-meaning").hidden = !("raw" in head.lists);
   for (const button of byId("stages").children) button.ariaPressed = String(button.value === stage);
-  const partly = " This page is large, so it has scores only for the listed keys, and no map of them.";
+  const partly =
+    " This page is large, so it has scores only for the listed keys, and no map of them.";
   byId("stage-meaning").textContent = STAGES[stage][1] + (mapStage() === stage ? "" : partly);
   colorTextByToken();
 }
@@ -98,15 +100,14 @@ function colorTextByToken() {
   const values = state.head.lists[tint];
   const top = largestFinite(values);
   const isLog = tint === "keyMass" && byId("log").checked;
-  const floor = top * Number(byId("floor").value);
+  const floor = Math.min(top, queryCount / keyCount) * Number(byId("floor").value);
   const scale = isLog ? logScale(state.theme, floor, top) : linearScale(state.theme, top);
   (tint === "entropy" ? queryText : keyText).color(values.entries(), scale);
   showScale(byId("text-scale"), scale);
 }
 
 function drawMap() {
-  const sharp = attentionMap.drawPicture(state.head, mapStage(), scales.map);
-  byId("merged").textContent = describeMerging(state.head, sharp);
+  attentionMap.drawPicture(state.head, mapStage(), scales.map);
   const [queries, keys] = attentionMap.views.map(({ range }) => `${range[0]} to ${range[1] - 1}`);
   byId("map").ariaLabel = `Map of queries ${queries} by keys ${keys}`;
 }
@@ -180,7 +181,9 @@ function expandGallery(expanded) {
 }
 
 function stageButton([stage, [name]], index) {
-  const button = Object.assign(element("button", "", `${index + 1}. ${name}`), { value: stage });
+  const button = Object.assign(element("button", "stage", `${index + 1}. ${name}`), {
+    value: stage,
+  });
   button.addEventListener("click", () => {
     state.stage = stage;
     redraw("head");
@@ -223,7 +226,6 @@ byId("stages").append(...Object.entries(STAGES).map(stageButton));
 // Weights are about 1 / keys, so in a long text most are too small to see on a linear scale.
 byId("log").checked = keyCount > 32;
 byId("floor").value = heads[0].map.shape[1] > 512 ? "1e-4" : "1e-3";
-document.querySelector("main").classList.toggle("few-heads", heads.length <= 12);
 if (!data.readsItself) {
   byId("keys").hidden = false;
   for (const id of ["queries", "keys"]) byId(id).dataset.title = id;

@@ -63,11 +63,15 @@ export class AttentionMap {
     event.preventDefault();
   }
 
-  /** Zooms about `anchor`, fractions of the view: by default the marked cell, if it is in view. */
-  zoomBy(factor, anchor = this.markedFractions()) {
+  /** Zooms about `anchor`, fractions of the view, or else onto the marked cell if it is in view. */
+  zoomBy(factor, anchor) {
     const largest = Math.max(...this.views.map((view) => view.largestZoom));
     this.zoom = clamp(this.zoom * factor, 1, largest);
-    for (const [axis, view] of this.views.entries()) view.zoomTo(this.zoom, anchor[axis]);
+    const toMark = !anchor && this.views.every((view, axis) => view.shows(this.marked?.[axis]));
+    for (const [axis, view] of this.views.entries()) {
+      view.zoomTo(this.zoom, anchor?.[axis] ?? 0.5);
+      if (toMark) view.centerOn(this.marked[axis]);
+    }
     this.canvas.classList.toggle("zoomed", this.zoom > 1);
     this.onMove();
   }
@@ -81,13 +85,6 @@ export class AttentionMap {
   reveal(cell) {
     for (const [axis, token] of cell.entries()) this.views[axis].reveal(token);
     this.onMove();
-  }
-
-  markedFractions() {
-    return this.views.map((view, axis) => {
-      const fraction = view.fractionOf(this.marked[axis] + 0.5);
-      return fraction >= 0 && fraction <= 1 ? fraction : 0.5;
-    });
   }
 
   fractions(event) {
@@ -128,7 +125,6 @@ export class AttentionMap {
     return context;
   }
 
-  /** Returns whether the top weights were drawn over merged cells. */
   drawPicture(head, stage, scale) {
     const [context, plot] = [this.begin(this.picture), this.layOut()];
     const style = getComputedStyle(this.canvas);
@@ -137,11 +133,12 @@ export class AttentionMap {
     clipTo(context, plot);
     context.fillStyle = style.borderTopColor;
     context.fill();
-    const blocks = plot.token.map((size, axis) => size * head.map.block[axis]);
-    const sharp = head.map.merged && this.zoom > 1 && Math.min(...blocks) >= SHARP_BLOCK;
+    const sharp =
+      head.map.merged &&
+      this.zoom > 1 &&
+      plot.token.every((size, axis) => size >= 1 && size * head.map.block[axis] >= SHARP_BLOCK);
     drawCells(context, plot, head.map, stage, sharp ? scale.faded : scale);
     if (sharp) drawTopWeights(context, plot, head, scale);
-    return sharp;
   }
 
   /** Shows the picture, with the query's row and the cell of `key` outlined. */

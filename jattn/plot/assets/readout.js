@@ -9,7 +9,14 @@ import {
   topKeys,
   valueAt,
 } from "./data.js";
-import { asLabel, element, formatCount, formatNumber } from "./format.js";
+import {
+  asLabel,
+  element,
+  formatCount,
+  formatNumber,
+  separatorOf,
+  showInvisible,
+} from "./format.js";
 
 /** The textbook's stages, each with its name and meaning. */
 export const STAGES = {
@@ -28,19 +35,41 @@ function largestKeys(head, stage, query) {
   return entries.slice(0, head.top).map(([key]) => key);
 }
 
-function keyRow(head, stages, stage, query, key, onKey) {
+const CONTEXT = 3; // tokens on each side of a key
+const separator = separatorOf(keyTokens);
+
+/** A key among its neighbours, since in a long text it is often out of sight. */
+function keyInContext(key, withContext, onKey) {
   const button = element("button", "", tokenName(keyTokens, key));
   button.title = "Show in the text and on the map";
   button.addEventListener("click", () => onKey(key));
-  const weight = Math.max(0, valueAt(head, "weights", query, key));
+  if (!withContext || !keyTokens) return element("div", "context", button);
+  const [before, after] = [
+    [...keyTokens.slice(Math.max(0, key - CONTEXT), key), ""],
+    ["", ...keyTokens.slice(key + 1, key + 1 + CONTEXT)],
+  ].map((tokens) => showInvisible(tokens.join(separator)));
+  return element(
+    "div",
+    "context",
+    element("span", "before", before),
+    button,
+    element("span", "", after),
+  );
+}
+
+function keyRow(head, stages, stage, query, key, onKey) {
+  const weight = weightAt(head, query, key);
   const values = stages.map((each) => {
     const value = each === "weights" ? weight : valueAt(head, each, query, key);
     return element("td", each === stage ? "current" : "", formatNumber(value));
   });
-  const bar = element("td", "bar");
-  bar.style.setProperty("--share", Math.min(weight || 0, 1));
-  return element("tr", "", element("td", "", button), element("td", "quiet", key), ...values, bar);
+  const label = element("th", "", keyInContext(key, stages.length === 1, onKey));
+  const row = element("tr", "", label, element("td", "quiet", key), ...values);
+  row.style.setProperty("--share", `${100 * (weight || 0)}%`);
+  return row;
 }
+
+const weightAt = (head, query, key) => Math.max(0, valueAt(head, "weights", query, key));
 
 export function showReadout(container, head, stage, query, onKey) {
   const { entropy, maxScore } = head.lists;
@@ -48,12 +77,11 @@ export function showReadout(container, head, stage, query, onKey) {
   const keys = largestKeys(head, stage, query);
   const facts = [`entropy ${formatNumber(entropy[query])} nats`];
   if (maxScore) facts.push(`largest score ${formatNumber(maxScore[query])}`);
-  const total = keys.reduce((sum, key) => sum + Math.max(0, valueAt(head, "weights", query, key)), 0);
-  facts.push(`${(100 * total).toFixed(0)}% of its weight is listed`);
+  const total = keys.reduce((sum, key) => sum + weightAt(head, query, key), 0);
+  facts.push(`${(100 * total).toFixed(0)}% listed`);
 
-  const names = ["key", "position", ...stages.map((each) => each.replace(/s$/, "")), ""];
+  const names = ["key", "at", ...stages.map((each) => each.replace(/s$/, ""))];
   const header = element("tr", "", ...names.map((name) => element("th", "", name)));
-  if (stages.length === 1) header.lastChild.style.width = "40%";
   const rows = keys.map((key) => keyRow(head, stages, stage, query, key, onKey));
   container.replaceChildren(
     element("p", "", element("b", "", tokenName(queryTokens, query)), ` at ${query} reads`),
@@ -85,14 +113,12 @@ export function describeCell(head, stage, [query, key]) {
   return lines.join("\n");
 }
 
-export function describeMerging(head, sharp) {
+export function describeMerging(head) {
   if (!head.map.merged) return "";
   const [queries, keys] = head.map.block;
   return (
     `Cells are merged: each sums ${formatCount(keys, "key")} and averages ` +
     `${formatCount(queries, "query", "queries")}. ` +
-    (sharp
-      ? `They are faded here, under each query's top ${head.top} weights.`
-      : `Zoom in to see each query's top ${head.top} weights singly.`)
+    `Zoomed in, they fade behind each query's top ${head.top} weights.`
   );
 }

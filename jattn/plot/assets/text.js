@@ -1,15 +1,15 @@
 // A text, token by token, which can be coloured and pointed at.
 
 import { cssColor, inkOn } from "./colors.js";
-import { clamp, element, inText, scrollWithin } from "./format.js";
+import { clamp, element, inText, scrollWithin, separatorOf } from "./format.js";
 
 const PASSAGE = 400; // tokens; a passage ends at the next line break, or at five times as many
 
 export class TokenText {
   constructor(container, tokens, length) {
     Object.assign(this, { container, colored: [], marks: {}, spans: [] });
-    // Words without spaces of their own, as from str.split, would run together.
-    const separator = tokens?.some((token) => token.includes(" ")) ? "" : " ";
+    const separator = separatorOf(tokens);
+    container.classList.toggle("long", length > 10 * PASSAGE);
     let passage = null;
     for (let index = 0, size = 0; index < length; index++, size++) {
       const endsLine = tokens?.[index - 1]?.endsWith("\n");
@@ -29,7 +29,8 @@ export class TokenText {
     const { container } = this;
     for (const span of this.spans) span.role = "option";
     // Between two lines the pointer is on no token, and the last one stays.
-    const onToken = (action) => (event) => "position" in event.target && action(event.target.position);
+    const onToken = (action) => (event) =>
+      "position" in event.target && action(event.target.position);
     container.addEventListener("pointermove", onToken(onPoint));
     container.addEventListener("pointerleave", () => onPoint(null));
     container.addEventListener("click", onToken(onPick));

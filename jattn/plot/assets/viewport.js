@@ -33,10 +33,16 @@ export class AxisView {
     this.moveTo(this.start + fraction * this.span);
   }
 
+  shows(token) {
+    return token + 0.5 >= this.start && token + 0.5 <= this.start + this.span;
+  }
+
+  centerOn(token) {
+    this.moveTo(token + 0.5 - this.span / 2);
+  }
+
   reveal(token) {
-    if (token < this.start || token + 1 > this.start + this.span) {
-      this.moveTo(token + 0.5 - this.span / 2);
-    }
+    if (!this.shows(token)) this.centerOn(token);
   }
 
   fractionOf(token) {

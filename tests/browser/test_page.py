@@ -1,0 +1,307 @@
+"""`plot.explore`'s page in Chromium, judged by its text and its pixels."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import jattn
+from benchmarks.page import wait_until_drawn
+from jattn import masks, plot
+from jattn.plot import _packing
+
+expect.set_options(timeout=30_000)
+
+WORDS = [f" w{index}" for index in range(40)]
+LOWEST, HIGHEST, BLANK, MAGENTA = (255, 254, 245), (20, 28, 94), (227, 228, 232), (255, 0, 200)
+LEFT, TOP, RIGHT, BOTTOM = 66, 58, 4, 2  # the margins around the map's cells
+
+
+def softmax(scores):
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def random_weights(*shape):
+    """Causal, and some heads are sharper than others."""
+    rng = np.random.default_rng(0)
+    scores = rng.normal(size=shape) * rng.uniform(0.3, 4, (*shape[:-2], 1, 1))
+    return softmax(np.where(np.tri(*shape[-2:]), scores, -np.inf))
+
+
+WEIGHTS = random_weights(2, 3, 40, 40)
+
+
+@pytest.fixture
+def tab(show):
+    return show(plot.explore(list(WEIGHTS), queries=WORDS))
+
+
+def table(tab):
+    """The rows under the text: a key's label, and then its numbers."""
+    wait_until_drawn(tab)
+    rows = tab.locator("#readout tbody tr").evaluate_all(
+        "rows => rows.map(row => [...row.querySelectorAll('button, td')].map(x => x.textContent))"
+    )
+    return [(label, *(float(x.replace("∞", "inf")) for x in rest)) for label, *rest in rows]
+
+
+def assert_lists(tab, row):
+    keys = np.argsort(-row)[: min(8, np.count_nonzero(row))]
+    _, positions, weights = zip(*table(tab), strict=True)
+    assert list(positions) == keys.tolist()
+    np.testing.assert_allclose(weights, row[keys], rtol=6e-3)
+
+
+def token(tab, position, text="queries"):
+    return tab.locator(f"#{text} span").nth(position)
+
+
+def in_view(tab):
+    """The first and last query, and the first and last key."""
+    wait_until_drawn(tab)
+    return [int(x) for x in re.findall(r"\d+", tab.locator("#map").get_attribute("aria-label"))]
+
+
+def place(tab, down, across):
+    """The point on the screen at these fractions of a square map."""
+    box = tab.locator("#map").bounding_box()
+    side = min(box["width"] - LEFT - RIGHT, box["height"] - TOP - BOTTOM)
+    return box["x"] + LEFT + across * side, box["y"] + TOP + down * side
+
+
+def color(tab, down, across):
+    wait_until_drawn(tab)
+    script = """(canvas, [x, y]) => {
+        const box = canvas.getBoundingClientRect();
+        const copy = new OffscreenCanvas(1, 1).getContext("2d");
+        copy.drawImage(canvas, Math.round(box.x - x), Math.round(box.y - y));
+        return [...copy.getImageData(0, 0, 1, 1).data.slice(0, 3)];
+    }"""
+    return tuple(tab.locator("#map").evaluate(script, place(tab, down, across)))
+
+
+def tooltip(tab, down, across):
+    tab.mouse.move(*place(tab, down, across))
+    return tab.locator("#tooltip").inner_text()
+
+
+def test_a_thumbnail_opens_its_head(tab):
+    expect(tab.locator("#summary")).to_have_text("2 layers · 6 heads · 40 tokens")
+    expect(tab.locator("#merged")).to_be_empty()
+    assert_lists(tab, WEIGHTS[0, 0, -1])
+    pictures = tab.locator(".thumbnail canvas").evaluate_all("all => all.map(c => c.toDataURL())")
+    assert len(set(pictures)) == 6
+    tab.get_by_label("layer 1, head 2").click()
+    expect(tab.locator("h1")).to_have_text("layer 1, head 2")
+    assert_lists(tab, WEIGHTS[1, 2, -1])
+
+
+def test_pointing_shows_a_tokens_keys_and_a_click_keeps_them(tab):
+    token(tab, 17).click()
+    token(tab, 4).hover()
+    assert_lists(tab, WEIGHTS[0, 0, 4])
+    best = int(WEIGHTS[0, 0, 4].argmax())
+    assert table(tab)[0][0] == f"␣w{best}"
+    expect(tab.locator("#readout tbody th").first).to_contain_text(f"␣w{best} w{best + 1}")
+    expect(token(tab, best)).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    expect(token(tab, 5)).to_have_class("masked")
+    tab.locator("h1").hover()
+    assert_lists(tab, WEIGHTS[0, 0, 17])
+
+    key = int(WEIGHTS[0, 0, 30].argmax())
+    *names, weight = tooltip(tab, 30.5 / 40, (key + 0.5) / 40).split()
+    assert names == ["query", "30", "␣w30", "key", str(key), f"␣w{key}", "weight:"]
+    assert float(weight) == pytest.approx(WEIGHTS[0, 0, 30, key], rel=6e-3)
+    assert_lists(tab, WEIGHTS[0, 0, 30])
+
+
+def test_zoom_keeps_the_cell_under_the_pointer_and_dragging_pans(tab):
+    cell = tooltip(tab, 30.5 / 40, 10.5 / 40)
+    for _ in range(3):
+        tab.mouse.wheel(0, -120)
+    expect(tab.locator("#map")).to_have_attribute("aria-label", re.compile("queries 21 to 33"))
+    assert in_view(tab) == [21, 33, 7, 18]  # 40 / 2 ** 1.8 tokens each way
+    assert tooltip(tab, 30.5 / 40, 10.5 / 40) == cell
+    tab.mouse.down()
+    tab.mouse.move(*place(tab, 30.5 / 40, 10.5 / 40 + 0.5), steps=2)
+    tab.mouse.up()
+    assert in_view(tab) == [21, 33, 1, 13]
+    tab.get_by_text("Fit").click()
+    assert in_view(tab) == [0, 39, 0, 39]
+
+
+def test_heads_are_sorted_by_entropy_and_by_the_first_key(tab):
+    entropy = -(WEIGHTS * np.log(np.maximum(WEIGHTS, 1e-300))).sum(-1).mean(-1)
+    orders = {"entropy, lowest first": entropy, "entropy, highest first": -entropy}
+    orders["weight on the first key"] = -WEIGHTS[..., 0].mean(-1)
+    for label, values in (orders | {"layer": np.arange(6)}).items():
+        tab.get_by_label("Sort by").select_option(label)
+        shown = tab.locator(".thumbnail").evaluate_all("all => all.map(each => each.title)")
+        assert shown == [f"layer {i // 3}, head {i % 3}" for i in np.argsort(values.ravel())]
+
+
+def test_the_keyboard_reaches_heads_map_and_text(tab):
+    def tab_to(selector):
+        for _ in range(12):
+            tab.keyboard.press("Tab")
+            if tab.locator(f"{selector}:focus").count():
+                return
+        pytest.fail(f"Tab does not reach {selector}")
+
+    def press(*keys):
+        for key in keys:
+            tab.keyboard.press(key)
+
+    tab_to(".thumbnail")
+    press("ArrowDown", "ArrowRight")
+    expect(tab.locator("h1")).to_have_text("layer 1, head 1")
+    tab_to("#map")
+    press("+", "+", *["ArrowUp", "ArrowLeft"] * 20, "ArrowRight")
+    assert in_view(tab) == [0, 9, 2, 11]
+    tab_to("#queries")
+    press("Home", "ArrowRight", "ArrowRight", "ArrowRight", "ArrowLeft", "]")
+    assert_lists(tab, WEIGHTS[1, 2, 2])
+    press("ArrowDown")
+    above, below = token(tab, 2).bounding_box(), tab.locator("[aria-selected]").bounding_box()
+    assert 0 < below["y"] - above["y"] < 2 * above["height"]
+    press("End")
+    assert_lists(tab, WEIGHTS[1, 2, 39])
+    assert in_view(tab)[1] == 39, "the map follows the query"
+
+
+def test_small_zero_and_nan_cells_differ_and_the_log_switch_brings_out_the_small(show):
+    weights = np.eye(40, dtype="f4")
+    weights[20, :3] = 1e-8, 0.03, np.nan
+    tab = show(plot.explore(weights))
+    small, faint, nan, zero, one = ((20.5 / 40, (key + 0.5) / 40) for key in (0, 1, 2, 3, 20))
+    colors = [color(tab, *cell) for cell in (small, nan, zero, one)]
+    assert colors == [LOWEST, MAGENTA, BLANK, HIGHEST]
+    expect(tab.get_by_text("NaN or infinite")).to_be_visible()
+    on_log_scale = color(tab, *faint)
+    tab.get_by_label("Log scale", exact=True).uncheck()
+    assert sum(on_log_scale) + 200 < sum(color(tab, *faint))
+    assert tab.locator("#map-scale span").all_inner_texts() == ["0", "0.5", "1"]
+
+
+@pytest.fixture(scope="module")
+def trace():
+    rng = np.random.default_rng(0)
+    x, matrices = rng.normal(size=(5, 8)).astype("f4"), rng.normal(size=(4, 8, 8)).astype("f4") / 3
+    bias = rng.normal(size=(5, 5)).astype("f4")
+    bias[3, 1] = -200  # its weight underflows, but it is not masked
+    run = jax.jit(lambda: jattn.trace(x, *matrices, 2, mask=masks.causal(), bias=bias))
+    return jax.device_get(run())
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_trace_steps_through_its_stages(show, trace, large, monkeypatch):
+    if large:
+        monkeypatch.setattr(_packing, "_MOST_FINE_CELLS", 0)
+    tab = show(plot.explore(trace, queries="abcde"))
+    token(tab, 2).click()
+    stages = trace.raw_scores, trace.scaled_scores, trace.masked_scores, trace.weights
+    rows = np.array([stage[0, 2] for stage in stages])
+    for index, name in enumerate(["raw scores", "scaled", "masked", "weights"]):
+        tab.get_by_role("button", name=f"{index + 1}. {name}").click()
+        readable_only = large or name == "weights"
+        keys = np.argsort(-rows[index, : 3 if readable_only else 5], kind="stable")
+        expected = np.column_stack([keys, rows.T[keys]])
+        np.testing.assert_allclose([row[1:] for row in table(tab)], expected, rtol=6e-3)
+        assert (color(tab, 0.03, 0.97) == BLANK) == (large or index >= 2)
+        says_partial = "only for the listed keys" in tab.locator("#stage-meaning").inner_text()
+        assert says_partial == (large and name != "weights")
+    assert color(tab, 3.2 / 5, 1.2 / 5) == LOWEST
+    assert tooltip(tab, 0.1, 0.9).endswith("masked")
+
+
+def test_a_long_text_is_merged_and_zooming_shows_single_weights(show):
+    length, back = 3000, 700
+    keys = np.maximum(np.arange(length) - back, 0)
+    weight_map = np.zeros((1, 100, 100))
+    np.add.at(weight_map[0], (np.arange(length) // 30, keys // 30), 1 / 30)
+    zeros, mass = np.zeros((1, length)), np.bincount(keys, minlength=length)[None]
+    statistics = jattn.Statistics(
+        zeros, zeros, mass, keys[None, :, None], zeros[..., None] + 1, weight_map
+    )
+    tab = show(plot.explore(statistics, queries=[f" w{index}" for index in range(length)]))
+    expect(tab.locator("#merged")).to_contain_text("each sums 30 keys and averages 30 queries")
+    assert tooltip(tab, 0.105, 0.005).endswith("queries 300–329 on keys 0–29: 1.00")  # noqa: RUF001
+    tab.locator("h1").hover()
+    assert table(tab) == [("␣w2299", 2299, 1)]
+    tab.locator("#readout button").click()
+    expect(token(tab, 2299)).to_be_in_viewport()
+    for _ in range(9):
+        tab.get_by_label("Zoom in").click()
+    first_query, _, first_key, _ = in_view(tab)
+    sharp = [
+        tooltip(tab, 0.5, across).splitlines()[:3]
+        for across in np.arange(0.04, 1, 1 / 6)
+        if color(tab, 0.5, across) == HIGHEST
+    ]
+    assert first_query > 2990 and first_key > 2290
+    ((query, key, weight),) = sharp
+    assert int(query.split()[1]) - int(key.split()[1]) == back and weight == "weight: 1.00"
+
+
+def test_cross_attention_shows_both_texts(show):
+    weights = softmax(np.random.default_rng(0).normal(size=(2, 3, 5)))
+    tab = show(plot.explore(weights, queries=["le", "chat", "dort"], keys="abcde"))
+    expect(tab.locator("#queries")).to_have_text("le chat dort")
+    token(tab, 1).hover()
+    assert_lists(tab, weights[0, 1])
+    expect(token(tab, int(weights[0, 1].argmax()), "keys")).to_have_css(
+        "color", "rgb(255, 255, 255)"
+    )
+
+
+HOSTILE = ["</script><script>alert(1)</script>", "<img src=x onerror=alert(1)>", "<!--", '"&lt;']
+
+
+def test_tokens_are_text(show):
+    tokens = [*HOSTILE, "猫が", "👩‍🔬", "  ", "a\n\nb", "\u202e\x1b", "", "$script"]
+    tab = show(plot.explore({HOSTILE[1]: np.eye(len(tokens))}, queries=tokens))
+    shown = [*tokens[:7], "a↵\n↵\nb", "\\u202e\\u001b", "▫", "$script"]
+    assert tab.locator("#queries span").all_text_contents() == shown
+    assert token(tab, 8).bounding_box()["y"] > token(tab, 6).bounding_box()["y"] + 30
+    expect(tab.locator("h1")).to_have_text(f"{HOSTILE[1]}, head 0")
+    for position, label in (1, "<img src=x onerror=aler…"), (6, "␣␣"):
+        token(tab, position).dispatch_event("click")
+        assert table(tab)[0][0] == label
+    assert "<img" in tooltip(tab, 1.5 / 11, 1.5 / 11)
+    assert tab.locator("img").count() == 0 and tab.locator("script").count() == 2
+
+
+def test_two_pages_in_a_dark_notebook_that_runs_no_output_scripts(show):
+    pages = [plot.explore(each, queries=[*HOSTILE, *WORDS[4:]]) for each in WEIGHTS]
+    outputs = json.dumps("".join(page._repr_html_() for page in pages)).replace("<", "\\u003c")
+    tab = show(
+        '<meta charset="utf-8"><body data-jp-theme-light="false" style="width: 900px">'
+        f"<script>document.body.innerHTML = {outputs}</script>"
+    )
+    first, second = tab.frames[1:]
+    second.get_by_label("head 2").click()
+    token(second, 20).click()
+    assert_lists(second, WEIGHTS[1, 2, 20])
+    assert_lists(first, WEIGHTS[0, 0, 39])
+    expect(first.locator("body")).to_have_css("background-color", "rgb(21, 23, 28)")
+
+    first.locator("#map").hover()
+    before = tab.evaluate("scrollY")
+    tab.mouse.wheel(0, 100)
+    tab.wait_for_function(f"scrollY > {before}")  # the notebook keeps its wheel
+    assert in_view(first) == [0, 39, 0, 39]
+
+
+def test_a_narrow_window_and_either_theme(tab):
+    tab.set_viewport_size({"width": 360, "height": 700})
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+    assert tab.locator("#map").bounding_box()["width"] > 300
+    tab.emulate_media(color_scheme="dark")
+    expect(tab.locator("body")).to_have_css("background-color", "rgb(21, 23, 28)")
+    assert max(color(tab, 0.1, 0.9)) < 60
+    tab.get_by_label("Light or dark").click()
+    assert color(tab, 0.1, 0.9) == BLANK
