@@ -26,6 +26,8 @@ def show(browser, tmp_path):
             page.save(file)
         tab.goto(file.as_uri())
         for frame in tab.frames[1:] or tab.frames:
+            if frame.parent_frame:  # a browser draws no frame that is out of sight
+                frame.frame_element().scroll_into_view_if_needed()
             wait_until_drawn(frame)
         return tab
 

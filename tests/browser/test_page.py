@@ -237,13 +237,9 @@ def test_a_long_text_is_merged_and_zooming_shows_single_weights(show):
     for _ in range(9):
         tab.get_by_label("Zoom in").click()
     first_query, _, first_key, _ = in_view(tab)
-    sharp = [
-        tooltip(tab, 0.5, across).splitlines()[:3]
-        for across in np.arange(0.04, 1, 1 / 6)
-        if color(tab, 0.5, across) == HIGHEST
-    ]
     assert first_query > 2990 and first_key > 2290
-    ((query, key, weight),) = sharp
+    (across,) = [x for x in np.arange(0.04, 1, 1 / 6) if color(tab, 0.55, x) == HIGHEST]
+    query, key, weight, _ = tooltip(tab, 0.55, across).splitlines()
     assert int(query.split()[1]) - int(key.split()[1]) == back and weight == "weight: 1.00"
 
 
@@ -286,6 +282,7 @@ def test_two_pages_in_a_dark_notebook_that_runs_no_output_scripts(show):
     second.get_by_label("head 2").click()
     token(second, 20).click()
     assert_lists(second, WEIGHTS[1, 2, 20])
+    first.locator("#zoom-in").hover()
     assert_lists(first, WEIGHTS[0, 0, 39])
     expect(first.locator("body")).to_have_css("background-color", "rgb(21, 23, 28)")
 
