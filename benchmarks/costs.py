@@ -54,6 +54,10 @@ def _tilted(score: Any, head: Any, query: Any, key: Any) -> Any:
     return jnp.where(distance < 16, 1.5 * score, score) - 0.002 * (head + 1) * distance
 
 
+def _damped(score: Any, head: Any, query: Any, key: Any) -> Any:
+    return score * (1 + head) / (2 + abs(query - key) // 100)
+
+
 def _features(bench: Bench, case: Case) -> Races:
     _, heads, length, _ = case.shape
     causal, window, side = masks.causal(), masks.window(length // 16), math.isqrt(length)
@@ -75,6 +79,7 @@ def _features(bench: Bench, case: Case) -> Races:
         both_modes("T5's bias, learned", case, t5, table, learns=True),
         entry("dropout", dropout_rate=0.1, rng=jax.random.key(0)),
         entry("scores.from_fn", score_mod=scores.from_fn(_tilted)),
+        entry("scores.from_fn, damped", score_mod=scores.from_fn(_damped)),
         entry("masks.from_fn, blocks", masks.from_fn(lambda _, i, j: j // 48 <= i // 48)),
     ]
     yield from race_both_modes(bench, str(list(case.shape)), beside_causal)

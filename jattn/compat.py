@@ -21,6 +21,7 @@ from jattn._dispatch.options import Options, as_qkv, grid_of
 from jattn._engine import sharding
 from jattn._engine.device import target
 from jattn.masks._kinds import depends_on_position
+from jattn.masks._normal_form import normalize
 from jattn.scores._kinds import ScoreMod, as_score_mod
 
 if TYPE_CHECKING:
@@ -250,7 +251,11 @@ def _grid_of(query: Array, key: Array, value: Array, min_rank: int = 0) -> Grid:
 
 
 def _check_needs_no_offset(grid: Grid, advice: str, *given: Any) -> None:
-    ours = (each for each in given if isinstance(each, masks.Mask | ScoreMod))
+    ours = (  # only its trace shows whether a user's function reads the query
+        normalize(each).traced(grid.batch) if isinstance(each, masks.Mask) else each.traced()
+        for each in given
+        if isinstance(each, masks.Mask | ScoreMod)
+    )
     if grid.q_len != grid.k_len and depends_on_position(*ours):
         raise ValueError(
             "The mask or modifier depends on position, and nothing says where the "

@@ -18,12 +18,29 @@ _FLOATS = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
 
 
 def as_array(name: str, value: Any) -> Array:
+    """It refuses integers that JAX would wrap around, as it narrows them to 32 bits."""
     try:
-        return jnp.asarray(value)
+        array = jnp.asarray(value)
     except OverflowError as error:
         raise ValueError(f"{name} must fit in int32, got {value}.") from error
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}.") from error
+    if not isinstance(value, Array) and jnp.issubdtype(array.dtype, jnp.integer):
+        whole = concrete(value)  # a list may hold both traced and known arrays
+        for known in map(concrete, jax.tree.leaves(value)) if whole is None else [whole]:
+            check_no_wrapping(name, known, array.dtype)
+    return array
+
+
+def check_no_wrapping(name: str, known: np.ndarray | None, dtype: Any) -> None:
+    if known is None or not known.size or np.can_cast(known.dtype, dtype):
+        return
+    least, most, limits = int(known.min()), int(known.max()), jnp.iinfo(dtype)
+    if least < limits.min or most > limits.max:
+        raise ValueError(
+            f"{name} must fit in {dtype}, got values from {least} to {most}. Make them smaller "
+            "first, as by subtracting the least, or renumber them with np.unique."
+        )
 
 
 def as_integers(name: str, value: Any) -> Array:
@@ -32,8 +49,6 @@ def as_integers(name: str, value: Any) -> Array:
         raise TypeError(
             f"{name} must hold integers, got {array.dtype}. Convert it with .astype(int)."
         )
-    if isinstance(value, np.ndarray) and (value.astype(array.dtype) != value).any():
-        raise ValueError(f"{name} must fit in {array.dtype}, got values up to {abs(value).max()}.")
     return array
 
 

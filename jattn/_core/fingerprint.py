@@ -11,6 +11,7 @@ from jax.dtypes import float0
 
 from jattn._core.jax_internals import (
     Literal,
+    called_trace,
     constants_of,
     equations,
     is_trace,
@@ -18,13 +19,19 @@ from jattn._core.jax_internals import (
     jaxpr_of,
 )
 
+_CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
+
 
 def fingerprint(trace: Any) -> tuple[Any, ...]:
     """All that a trace computes. Custom derivatives are traced lazily, so that is done here too."""
-    if "custom_jvp_call" not in primitives(trace):
+    custom = primitives(trace) & _CUSTOM
+    if not custom or trace.out_avals[0].dtype == bool:
         return _structure(trace)
 
     def derivative(*xs: Array) -> Any:
+        if "custom_vjp_call" in custom:
+            results, pull_back = jax.vjp(jaxpr_as_fun(trace), *xs)
+            return pull_back(results)
         tangents = tuple(
             x if jnp.issubdtype(x.dtype, jnp.inexact) else np.zeros(x.shape, float0) for x in xs
         )
@@ -60,7 +67,8 @@ def _structure(value: Any) -> Any:
         )
 
     def step(eqn: Any) -> tuple[Any, ...]:
-        params = [each for each in eqn.params.items() if each[0] != "jvp_jaxpr_fun"]
+        # A custom rule is a new Python object each time. The derivative's trace stands for it.
+        params = called_trace(eqn) if eqn.primitive.name in _CUSTOM else [*eqn.params.items()]
         return eqn.primitive, names(eqn.invars), _structure(params), names(eqn.outvars)
 
     inputs = names([*jaxpr.constvars, *jaxpr.invars])

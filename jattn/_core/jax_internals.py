@@ -10,6 +10,7 @@ from itertools import compress
 from typing import Any
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero as SymbolicZero
 from jax.experimental.custom_partitioning import custom_partitioning as custom_partitioning
 from jax.extend import core
@@ -123,6 +124,15 @@ def equations(trace: Any) -> Iterator[Any]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def all_constants(trace: Any) -> list[Any]:
+    """The arrays and integers that a trace holds, and those of the functions that it calls."""
+    inner = list(equations(trace))
+    arrays = [x for each in (trace, *map(called_trace, inner)) for x in constants_of(each)]
+    literals = (x for each in inner for x in each.invars if isinstance(x, Literal))
+    integers = (x for x in literals if jax.dtypes.issubdtype(x.aval.dtype, np.integer))
+    return arrays + [np.asarray(x.val, x.aval.dtype) for x in integers]
 
 
 def run_with_constants(trace: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:

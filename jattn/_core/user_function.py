@@ -1,14 +1,13 @@
 """A user's function of one score: as `from_fn` keeps it, and as it is traced at a call.
 
-The backends run it much later, once for each pass, when the variables that it reads may have
-changed. So they get only its trace.
+The backends run it much later, once for each pass. By then, the Python variables that it reads may
+have changed. So the backends get only its trace.
 """
 
-import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,16 @@ import numpy as np
 from jax import Array
 from jax.dtypes import float0
 
+from jattn._core.closure import check_integers, variables_of
 from jattn._core.fingerprint import fingerprint, primitives
 from jattn._core.grid import Positions, map_axes
-from jattn._core.jax_internals import jaxpr_as_fun, jaxpr_of, run_with_constants
+from jattn._core.jax_internals import (
+    all_constants,
+    arguments_needed,
+    jaxpr_as_fun,
+    jaxpr_of,
+    run_with_constants,
+)
 from jattn._core.varying import call_unmarked
 
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)
@@ -33,11 +39,12 @@ class Traced:
 
     fingerprint: tuple[Any, ...] = field(repr=False)
     traces: dict[Any, Any] = field(compare=False, repr=False)  # by the score's type; a mask's: None
+    reads_query: bool
 
     def __call__(
         self, scores: Array | None, positions: Positions, arrays: Sequence[Array]
     ) -> Array:
-        """Its value for each cell, with size 1 along the axes that it does not look at."""
+        """Its value for each score, with size 1 along the axes that it does not look at."""
         dtype = None if scores is None else scores.dtype
         trace = self.traces.get(dtype) or self.traces.get(np.dtype("float64"))
         if trace is None:
@@ -61,7 +68,12 @@ class Traced:
 
 @dataclass(frozen=True)
 class UserFunction:
-    """Compared with the variables that it names, for a mask that is passed to a jitted function."""
+    """Two are equal only if the variables that the function reads are equal too.
+
+    A jitted function that is given a mask thus retraces when one of those changes.
+    """
+
+    reads_query: ClassVar[bool] = True  # until its trace shows otherwise
 
     fn: Callable[..., Any]
     variables: tuple[Any, ...]
@@ -71,12 +83,7 @@ class UserFunction:
     def of(cls, fn: Any) -> "UserFunction":
         if not callable(fn):
             raise TypeError(f"from_fn takes a function first, got {type(fn).__name__}.")
-        values: tuple[Any, ...] = ()
-        if inspect.isfunction(fn):
-            with contextlib.suppress(ValueError):  # one of them is only assigned later
-                named = inspect.getclosurevars(fn)
-                values = (*named.nonlocals.values(), *named.globals.values())
-        plain = (int, float, str, type(None))
+        values, plain = variables_of(fn), (int, float, str, type(None))
         return cls(fn, tuple(repr(x) if isinstance(x, plain) else id(x) for x in values), values)
 
     def trace(self, types: Sequence[Any], *, takes_score: bool) -> tuple[Traced, list[Array]]:
@@ -100,12 +107,17 @@ class UserFunction:
                         continue
                     raise
                 _check(f"{name}.from_fn", trace, result)
+                check_integers(f"{name}.from_fn", self.fn, all_constants(trace))
                 traces[dtype] = trace, len(constants)
                 constants += [x if isinstance(x, Array) else np.array(x) for x in trace.consts]
-            opened = {dtype: _opened(*each, constants) for dtype, each in traces.items()}
+            opened = {
+                dtype: _constants_as_arguments(*each, constants) for dtype, each in traces.items()
+            }
+            query = 2 if takes_score else 1
+            reads_query = any(arguments_needed(each, [0])[query] for each in opened.values())
             if takes_score:
                 opened = {dtype: _with_traced_vjp(each) for dtype, each in opened.items()}
-            traced = Traced(tuple(map(fingerprint, opened.values())), opened)
+            traced = Traced(tuple(map(fingerprint, opened.values())), opened, reads_query)
         return traced, [jnp.asarray(x) for x in constants]
 
 
@@ -141,7 +153,7 @@ def _check(name: str, trace: Any, dtype: type) -> None:
         )
 
 
-def _opened(trace: Any, start: int, constants: list[Any]) -> Any:
+def _constants_as_arguments(trace: Any, start: int, constants: list[Any]) -> Any:
     """The trace with `constants` as its last arguments. Its own begin at `start`."""
     if not constants:
         return trace
@@ -155,7 +167,7 @@ def _opened(trace: Any, start: int, constants: list[Any]) -> Any:
 
 
 def _with_traced_vjp(trace: Any) -> Any:
-    """JAX would call a `custom_vjp`'s Python rules only in the backward pass."""
+    """Trace a `custom_vjp`'s rules now. JAX would call them only in the backward pass."""
     if "custom_vjp_call" not in primitives(trace):
         return trace
     run, types = jaxpr_as_fun(trace), list(map(type_of, trace.in_avals))

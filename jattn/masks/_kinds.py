@@ -223,9 +223,12 @@ class Segments(Mask):
 
 class FromFn(Mask):
     public_name: ClassVar[str] = "from_fn"
-    uses_position: ClassVar[bool] = True
     arrays: tuple[Array, ...]
     fn: Any = struct.field(pytree_node=False)  # a UserFunction, and from the call on its Traced
+
+    @property
+    def uses_position(self) -> bool:  # type: ignore[override]
+        return bool(self.fn.reads_query)
 
     def traced(self, batch: Shape) -> Mask:
         if not isinstance(self.fn, UserFunction):

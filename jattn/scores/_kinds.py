@@ -105,6 +105,10 @@ class FromFn(ScoreMod):
     arrays: tuple[Any, ...]  # the user's pytrees, and from the call on their leaves
     fn: Any = struct.field(pytree_node=False)  # a UserFunction, and from the call on its Traced
 
+    @property
+    def uses_position(self) -> bool:  # type: ignore[override]
+        return bool(self.fn.reads_query)
+
     def traced(self) -> ScoreMod:
         if not isinstance(self.fn, UserFunction):
             return self

@@ -18,23 +18,27 @@ def band(width):
     return (BEHIND >= 0) & (width > BEHIND)
 
 
-@pytest.mark.parametrize(("backend", "length"), [("auto", 513), ("tiled", 600)])
+@pytest.mark.parametrize(("backend", "length"), [("auto", 40), ("tiled", 11)])
 def test_each_call_in_a_loop_keeps_its_own_variables(backend, length):
     q, k, v = normal(0, 3, 2, length, 4)
     behind = np.arange(length)[:, None] - np.arange(length)
 
     def model(q):
         outputs = []
-        for w in (4, 64):
+        for w in (4, 8):
             mask = masks.from_fn(lambda h, i, j: (j <= i) & (i - j < w))  # noqa: B023
             modifier = scores.from_fn(lambda s, h, i, j: s * (8 / w))  # noqa: B023
             outputs.append(jattn.attention(q, k, v, mask=mask, score_mod=modifier, backend=backend))
         return outputs
 
-    outputs, (dq,) = jax.jit(lambda q: (model(q), jax.vjp(model, q)[1]([v, v])))(q)
+    @jax.jit
+    def both(q):
+        outputs, pull_back = jax.vjp(model, q)
+        return outputs, pull_back([v, v])
+
+    outputs, (dq,) = both(q)
     expected = [
-        oracle.attention(q, k, v, allowed=(behind >= 0) & (behind < w), scale=4 / w)
-        for w in (4, 64)
+        oracle.attention(q, k, v, allowed=(behind >= 0) & (behind < w), scale=4 / w) for w in (4, 8)
     ]
     for output, (wanted, _) in zip(outputs, expected, strict=True):
         oracle.assert_close(output, wanted)
@@ -77,7 +81,7 @@ def test_a_custom_derivative_is_traced_at_the_call_too():
 
     def loss(q):
         modifier = scores.from_fn(lambda s, h, i, j: same(s))
-        output = jattn.attention(q, K, V, score_mod=modifier, backend="small-tiles")
+        output = jattn.attention(q, K, V, score_mod=modifier, backend="tiled")
         state["slope"] += 1
         return (output * V).sum()
 
@@ -137,7 +141,7 @@ def test_a_custom_vjp_works_and_is_traced_at_the_call(backend):
         state["slope"] += 1
         return output
 
-    gradient = jax.grad(lambda q: (jax.vmap(attend)(q[None])[0] * V).sum())(Q)
+    gradient = jax.jit(jax.grad(lambda q: (jax.vmap(attend)(q[None])[0] * V).sum()))(Q)
     oracle.assert_close(gradient, 2 * oracle.attention(Q, K, V)[1](V)["q"])
 
 
@@ -157,3 +161,72 @@ def test_functions_may_return_a_constant(backend):
     options = {"mask": masks.from_fn(lambda *_: True), "score_mod": scores.from_fn(lambda *_: 1.0)}
     output = jattn.attention(Q, K, V, backend=backend, **options)
     oracle.assert_close(output, oracle.attention(Q, K, V, scale=0)[0])
+
+
+def test_a_custom_vjp_compiles_once_until_its_rule_changes(compilations):
+    state = {"slope": 2.0}
+
+    @jax.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (x, None), lambda _, dy: (state["slope"] * dy,))
+    for slope, compiles in (7.0, True), (7.0, False), (7.0, False), (8.0, True):
+        state["slope"] = slope
+        compilations.clear()
+        jattn.attention(Q, K, V, score_mod=scores.from_fn(lambda s, h, i, j: same(s)))
+        assert bool(compilations) == compiles
+
+
+def test_a_function_that_never_reads_the_query_needs_no_offset():
+    q, keys = Q[:, :2], np.arange(12)
+    mask = masks.from_fn(jax.jit(lambda h, i, j: j % 3 > 0))
+    options = {"mask": mask, "score_mod": scores.from_fn(lambda s, h, i, j: s + j.astype("f4"))}
+    wanted = oracle.attention(q, K, V, allowed=keys % 3 > 0, bias=keys)[0]
+    oracle.assert_close(jattn.attention(q, K, V, **options), wanted)
+    swapped = jattn.compat.dot_product_attention(*(x.swapaxes(0, 1) for x in (q, K, V)), **options)
+    oracle.assert_close(swapped.swapaxes(0, 1), wanted)
+    for reads in (
+        {"mask": masks.from_fn(lambda h, i, j: j <= i)},
+        {"score_mod": scores.from_fn(lambda s, h, i, j: s * i.astype("f4"))},
+    ):
+        with pytest.raises(ValueError, match="depends on position"):
+            jattn.attention(q, K, V, **options | reads)
+
+
+TIMES = 1_700_000_000_000 + 86_400_000 * np.arange(12, dtype=np.int64)
+EVENTS = {"times": TIMES}
+
+
+def earlier(head, query, key, times):
+    return times[key] <= times[query]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"mask": masks.from_fn(earlier, TIMES)},
+        lambda: {"mask": masks.from_fn(lambda *place: earlier(*place, jnp.asarray(TIMES)))},
+        lambda: {
+            "mask": masks.from_fn(jax.jit(lambda *x: earlier(*x, jnp.array(EVENTS["times"]))))
+        },
+        lambda: {"mask": masks.from_fn(lambda h, i, j: j < TIMES[3])},
+        lambda: {"score_mod": scores.from_fn(lambda s, *_: s, {"times": TIMES.astype("u8")})},
+        lambda: {"mask": masks.segments([TIMES])},
+        lambda: {"mask": masks.segments([np.full(12, 2**31, "u4"), np.zeros(12, "i4")])},
+        lambda: {"q_offset": np.int64(2**32)},
+    ],
+)
+@pytest.mark.usefixtures("promotion")
+def test_integers_that_32_bits_would_wrap_are_refused(options):
+    with pytest.raises(ValueError, match=r"must fit in u?int32"):
+        jattn.attention(Q, K, V, **options())
+
+
+def test_large_integers_are_fine_once_made_small_or_with_x64():
+    wanted = oracle.attention(Q, K, V, allowed=BEHIND >= 0)[0]
+    mask = masks.from_fn(lambda *x: earlier(*x, jnp.asarray((TIMES - TIMES[0]) // 1000)))
+    oracle.assert_close(jattn.attention(Q, K, V, mask=mask), wanted)
+    with jax.enable_x64():
+        mask = masks.from_fn(earlier, TIMES.copy())  # JAX may remember the array with 32 bits
+        oracle.assert_close(jattn.attention(Q, K, V, mask=mask), wanted)

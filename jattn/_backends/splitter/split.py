@@ -95,7 +95,11 @@ class Splitter:
         return self._made.setdefault((x.dtype, x.shape, x.tobytes()), value)
 
     def _place(self, value: Value) -> Value:
-        key = value.name, value.inputs, value.index, value.dtype, *value.params.items()
+        key: Any = value.name, value.inputs, value.index, value.dtype, *value.params.items()
+        try:
+            hash(key)
+        except TypeError:  # a few primitives have lists among their parameters
+            key = value
         if key not in self._made:
             try:
                 self._made[key] = self._hoisted(value) or self._in_kernel(value)

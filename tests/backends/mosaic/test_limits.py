@@ -158,3 +158,20 @@ def test_decoding_splits_the_keys_only_to_fill_the_multiprocessors():
     assert blocks.key_splits(blocks=132, steps=256, multiprocessors=132) == 1
     assert blocks.key_splits(blocks=8, steps=1, multiprocessors=132) == 1
     assert blocks.key_splits(blocks=8, steps=252, multiprocessors=114) == 14  # an H100 PCIe
+
+
+def test_it_takes_what_the_splitter_rewrites():
+    def modifier(score, head, query, key, places):
+        near = abs(places[query] - places[key]).max() < 2
+        return jax.lax.cond(near, jax.lax.erf, jnp.expm1, score)
+
+    plan = explain(score_mod=scores.from_fn(modifier, np.ones((512, 2), "i4")))
+    assert plan.backend == plan.backward["q"] == "mosaic"
+
+
+def test_a_slope_that_it_cannot_compile_leaves_only_the_backward_pass_to_the_loops():
+    same = jax.custom_jvp(lambda x: x)
+    same.defjvp(lambda xs, tangents: (xs[0], jnp.arctan(xs[0]) * tangents[0]))
+    plan = explain(score_mod=scores.from_fn(lambda s, h, i, j: same(s)))
+    assert (plan.backend, plan.backward["q"]) == ("mosaic", "tiled")
+    assert "cannot compile atan" in plan.reasons["mosaic backward"]

@@ -11,7 +11,9 @@ from jax import lax
 import jattn
 from jattn import masks, scores
 
-FLOATS = np.float32([0, -0.0, 0.5, -1.5, 2.5, 1, -3, 1e-4, 0.29, 7.3, -40, 88, 1e5, 3e9, -3e9])
+FLOATS = np.float32(
+    [0, -0.0, 0.5, -1.5, 2.5, 1, -3, 1e-4, 1e-8, 0.24, 0.29, 7.3, -40, 88, 1e5, 3e9, -3e9]
+)
 FLOATS = np.append(FLOATS, np.float32([np.inf, -np.inf, np.nan]))
 INTEGERS = np.int32([0, 1, -1, 2, 3, -7, 31, 32, 33, 64, 100_003, -65_536, 2**31 - 1, -(2**31)])
 COMPARISONS = [jnp.equal, jnp.not_equal, jnp.less, jnp.less_equal, jnp.greater, jnp.greater_equal]

@@ -10,6 +10,8 @@ from jax import lax
 
 import jattn
 from jattn import masks, scores
+from jattn._backends.native import backend, library
+from tests.support import oracle
 from tests.support.oracle import assert_close
 from tests.support.problems import normal
 
@@ -28,7 +30,7 @@ def dense(q, k, v, params, modifier, allows):
     return jax.nn.softmax(modified, where=on_grid(allows)) @ v
 
 
-def check(modifier, allows, q_len=37, k_len=70, seed=0):
+def check(modifier, allows, q_len=37, k_len=70, seed=0, kernel_passes=2):
     """The output, and the gradients of q, k, v and the parameters."""
     shapes = {"one": (), "head": (HEADS,), "table": (HEADS, 9), "token": (max(q_len, k_len), 2)}
     params = {name: normal(seed + i, *shape) for i, (name, shape) in enumerate(shapes.items())}
@@ -44,11 +46,14 @@ def check(modifier, allows, q_len=37, k_len=70, seed=0):
             out, pull_back = jax.vjp(attend, *arrays)
             return out, pull_back(d_out)
 
-        return jax.jit(both)(*jax.tree.map(lambda x: x.astype(dtype), (d_out, q, k, v, params)))
+        arrays = jax.tree.map(lambda x: x.astype(dtype), (d_out, q, k, v, params))
+        lowered = jax.jit(both).lower(*arrays)
+        return lowered.compile()(*arrays), lowered.as_text().count("@jattn_attend")
 
-    got = solve(ours, np.float32)
+    got, passes = solve(ours, np.float32)
+    assert passes == kernel_passes
     with jax.enable_x64():
-        expected = solve(lambda *arrays: dense(*arrays, modifier, allows), np.float64)
+        expected, _ = solve(lambda *arrays: dense(*arrays, modifier, allows), np.float64)
     jax.tree.map(assert_close, got, expected)
 
 
@@ -69,6 +74,9 @@ def random_functions(seed):
             rng,
             *(lambda: x() + x(), lambda: abs(x() - x()), lambda: x() // n, lambda: x() % n),
             *(lambda: jnp.minimum(x(), x()), lambda: x() ^ x(), lambda: x() >> 1),
+            lambda: lax.switch(x() % 3, [jnp.add, jnp.maximum, lambda a, b: a], x(), x()),
+            lambda: abs(jnp.stack([x(), x(), x()]) - n).max(),
+            lambda: x() - lax.fori_loop(0, n, lambda _, a: (a * 3 + 1) % 11, j),
         )
 
     def flag(rng, depth, *place):
@@ -91,6 +99,8 @@ def random_functions(seed):
                 lambda: p["table"][h, whole(rng, 1, h, i, j) % 9],
                 lambda: p["token"][i] @ p["token"][j],
                 lambda: whole(rng, 1, h, i, j).astype(s.dtype) / 128,
+                lambda: p["table"][h, jnp.clip(j - i, -4, 4) + 4],
+                lambda: lax.cond(flag(rng, 0, h, i, j), jnp.sin, lambda s: s * s / 4, s),
             )
         return pick(
             rng,
@@ -98,6 +108,8 @@ def random_functions(seed):
             *(lambda: x() / (2 + jnp.sin(x())), lambda: jnp.log1p(x() ** 2)),
             *(lambda: jax.nn.sigmoid(x()), lambda: jnp.sqrt(1 + jnp.exp(jnp.cos(x())))),
             lambda: jnp.where(flag(rng, 0, h, i, j), x(), x()),
+            lambda: jnp.tanh(jnp.stack([x(), x()])) @ p["token"][j],
+            lambda: lax.erf(x()) + jnp.expm1(-(x() ** 2)),
         )
 
     return (
@@ -106,8 +118,11 @@ def random_functions(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JATTN_KERNEL_CASES", "24")) // 4))
-def test_random_functions_and_their_gradients(isa, seed):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JATTN_KERNEL_CASES", "24")) // 3))
+def test_random_functions_and_their_gradients(seed, monkeypatch):
+    builds = library.instruction_sets()
+    monkeypatch.setenv("JATTN_ISA", builds[seed % len(builds)])
+    monkeypatch.setattr(backend, "_MOST_INSTRUCTIONS", 10_000)
     q_len, k_len = [(70, 131), (1, 150), (9, 40), (130, 61), (2, 3)][seed % 5]
     check(*random_functions(seed), q_len, k_len, seed)
 
@@ -141,6 +156,55 @@ MODIFIERS = {
 def test_what_users_write(name):
     document = np.arange(70, dtype=np.int8) // 25
     check(MODIFIERS[name], lambda h, i, j: jnp.asarray(document)[i] == jnp.asarray(document)[j])
+
+
+@jax.custom_vjp
+def flatter(x):
+    return x
+
+
+flatter.defvjp(lambda x: (x, None), lambda _, dy: (dy / 2,))
+
+
+@pytest.mark.parametrize(
+    ("modifier", "named"),
+    [
+        (lambda s, h, i, j, p: flatter(s * p["head"][h]), "through custom_vjp"),
+        (lambda s, h, i, j, p: lax.cond(i > j, lambda: s * p["one"], lambda: s), "cond on"),
+    ],
+)
+def test_a_backward_pass_that_the_kernel_cannot_take_goes_to_tiled(modifier, named):
+    check(modifier, lambda h, i, j: j <= i, q_len=9, k_len=20, kernel_passes=1)
+    q = jax.ShapeDtypeStruct((HEADS, 9, 4), jnp.float32)
+    params = {"one": 1.0, "head": np.ones(HEADS, "f4")}
+    plan = jattn.explain(q, q, q, score_mod=scores.from_fn(modifier, params))
+    assert plan.backend == plan.backward["q"] == "native" and plan.backward["score_mod"] == "tiled"
+    assert named in plan.reasons["native backward"]
+
+
+@pytest.mark.parametrize(
+    ("width", "forward", "backward"),
+    [(4, "native", "native"), (12, "native", "tiled"), (64, "tiled", "tiled")],
+)
+def test_a_product_of_wide_vectors_goes_to_tiled(width, forward, backward):
+    q = jax.ShapeDtypeStruct((2, 600, 4), jnp.float32)
+    modifier = scores.from_fn(lambda s, h, i, j, t: s + t[i] @ t[j], np.ones((600, width), "f4"))
+    plan = jattn.explain(q, q, q, score_mod=modifier)
+    assert (plan.backend, plan.backward["score_mod"]) == (forward, backward)
+    assert ("it is slow with" in repr(plan)) == (backward == "tiled")
+
+
+def test_a_long_chain_and_a_cond_without_results():
+    def special(h, i, j):
+        found = lax.cond(i > j, lambda: j, lambda: j) == 1
+        for n in range(0, 1500, 3):
+            found = found | (j == n)
+        return found
+
+    q, k, v = normal(0, 3, 2, 70, 8)
+    allowed = (np.arange(70) % 3 == 0) | (np.arange(70) == 1)
+    got = jattn.attention(q, k, v, mask=masks.from_fn(special), backend="native")
+    assert_close(got, oracle.attention(q, k, v, allowed=allowed)[0])
 
 
 @pytest.mark.parametrize(
@@ -204,9 +268,10 @@ def test_auto_agrees_where_a_plain_translation_would_not(options, backend):
     q = np.random.default_rng(0).normal(size=(2, 90, 4)).astype("f4")
 
     def gradient(backend):
-        return jax.grad(
-            lambda q: jnp.sin(jattn.attention(q, q, q, backend=backend, **options)).sum()
-        )(q)
+        def loss(q):
+            return jnp.sin(jattn.attention(q, q, q, backend=backend, **options)).sum()
+
+        return jax.jit(jax.grad(loss))(q)
 
     assert jattn.explain(q, q, q, **options).backend == backend
     assert_close(gradient("auto"), gradient("reference"))
