@@ -68,7 +68,8 @@ def drop_unused_results(primitive: core.Primitive, prune: Rule) -> None:
     `prune(used, *types, **params)` gives the parameters for the used results alone, or None.
     """
 
-    def rule(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    def rule(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        equation = rest[-1]  # newer JAX passes one more argument before it
         if not any(used):
             return [False] * len(equation.invars), None
         with equation.ctx.manager:
