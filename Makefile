@@ -25,7 +25,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/mypy
 
 lint-web:
-	npx --yes @biomejs/biome@2.6.12 lint --error-on-warnings jattn/plot
+	npx --yes @biomejs/biome@2.6.12 lint --error-on-warnings $$(git ls-files '*.js' '*.css')
 
 test: $(VENV)/.has-test
 	$(PYTEST) $(ON_ALL_CORES) $(ARGS)
@@ -62,8 +62,8 @@ $(VENV)/.has-%: $(VENV)/.installed
 # plugin, so the plugin is installed first, and JAX is then given its version.
 PLUGIN_VERSION := import importlib.metadata as m; print(m.version("jax-cuda13-plugin"))
 $(VENV)/.compiles-for-gpus: $(VENV)/.has-test
-	$(INSTALL) nvidia-cuda-nvcc jax-cuda13-plugin $(PINS:jax==%=jax-cuda13-plugin==%)
-	$(INSTALL) "jax[cuda13-local]==$$($(BIN)/python -c '$(PLUGIN_VERSION)')"
+	$(INSTALL) nvidia-cuda-nvcc jax-cuda13-plugin $(subst jax==,jax-cuda13-plugin==,$(PINS))
+	$(INSTALL) "jax[cuda13-local]==$$($(BIN)/python -c '$(PLUGIN_VERSION)')" $(PINS)
 	@touch $@
 
 $(TOOLS)/uv:
