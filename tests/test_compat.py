@@ -317,3 +317,13 @@ def test_the_callers_cache_is_not_copied(query, cache, dtype, native):
     assert memory.temp_size_in_bytes < k.size * k.dtype.itemsize / 10
     # Without `jax.jit` each of these equations would run alone, and keep its result.
     assert max(x.aval.size for eqn in traced.jaxpr.eqns for x in eqn.outvars) < k.size / 10
+
+
+def test_the_drop_in_can_replace_jax_nn_though_cudnn_is_reached_through_it(
+    cudnn_values, monkeypatch
+):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", compat.dot_product_attention)
+    q = normal(2, 6, 3, 16).astype(jnp.bfloat16)
+    output = jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
+    expected, _ = oracle.attention(*[q.swapaxes(1, 2)] * 3)
+    oracle.assert_close(output.swapaxes(1, 2), expected, jnp.bfloat16)

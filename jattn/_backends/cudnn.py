@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.nn import dot_product_attention  # by name, as users may put our drop-in in its place
 
 from jattn._backends import tiled
 from jattn._engine.call import Call
@@ -284,4 +285,4 @@ def _fused(call: Call, q_len: int, k_len: int, **options: Any) -> Array:
 
 
 def _cudnn(q: Array, k: Array, v: Array, **options: Any) -> Array:
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
+    return dot_product_attention(q, k, v, implementation="cudnn", **options)
