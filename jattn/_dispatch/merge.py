@@ -7,8 +7,7 @@ from jax.typing import ArrayLike
 
 from jattn._core.checks import as_array, check_floating
 from jattn._core.qwix import without_qwix
-from jattn._engine.rows import log_denominator
-from jattn.functional import masked_softmax
+from jattn._engine.rows import Rows, finite, log_sum_exp, merge
 
 
 @without_qwix
@@ -45,10 +44,8 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
 @jax.jit
 def _merge(outputs: list[Array], lses: list[Array]) -> tuple[Array, Array]:
     wide = jnp.float64 if any(x.dtype == jnp.float64 for x in (*outputs, *lses)) else jnp.float32
-    logs = jnp.stack([lse.astype(wide) for lse in lses], -1)
-    shares = masked_softmax(logs)  # each part's share of the whole denominator
-    terms = [
-        shares[..., i, None] * jnp.where(logs[..., i, None] == -jnp.inf, 0, output.astype(wide))
-        for i, output in enumerate(outputs)
-    ]
-    return sum(terms[1:], terms[0]).astype(outputs[0].dtype), log_denominator(logs)[..., 0]
+    logs = jnp.stack([lse.astype(wide) for lse in lses])[..., None]
+    peaks = finite(jax.lax.stop_gradient(logs))
+    values = jnp.stack([output.astype(wide) for output in outputs])[..., None, :]
+    rows = merge(Rows(values, peaks, jnp.exp(logs - peaks)))
+    return rows.output[..., 0, :].astype(outputs[0].dtype), log_sum_exp(rows)[..., 0]

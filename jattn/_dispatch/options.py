@@ -14,7 +14,6 @@ from jax import Array, lax
 from jax.export import is_symbolic_dim
 from jax.lax import PrecisionLike
 
-from jattn._backends.splash import backend as splash
 from jattn._core.checks import (
     INT32_MAX,
     Shape,
@@ -117,7 +116,7 @@ class Options(struct.PyTreeNode):
             precision=_as_precision(precision),
             backend=backend,
             return_lse=bool(return_lse),
-            constants=splash.constants(backend, queries[-1], q_offset, score_mod),
+            constants=Constants.of(backend, queries[-1], q_offset, score_mod),
         )
 
     def on_grid(self, q: Array, k: Array, v: Array) -> Call:
@@ -174,7 +173,9 @@ class Options(struct.PyTreeNode):
             mask=None if self.mask is None else self.mask.on_grid(grid),
             bias=None if self.bias is None else grid.per_score("bias", self.bias),
             score_mod=None if self.score_mod is None else self.score_mod.on_grid(grid),
-            sinks=None if self.sinks is None else grid.per_head("sinks", self.sinks),
+            sinks=None
+            if self.sinks is None
+            else grid.per_head("sinks", _below_infinity(self.sinks)),
             dropout=None if self.rng is None else Dropout.draw(self.rng, self.dropout_rate, draws),
             scale=q.shape[-1] ** -0.5 if scale is None else scale,
             precision=self.precision,
@@ -252,6 +253,12 @@ def check_dropout_rate(rate: Any) -> None:
         )
     if not 0 <= float(rate) < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}.")
+
+
+def _below_infinity(sinks: Array) -> Array:
+    """An infinite sink takes all the weight, as the largest float does, but gives inf - inf."""
+    sinks = widen(sinks)
+    return jnp.where(sinks == jnp.inf, jnp.finfo(jnp.float32).max, sinks)
 
 
 def _as_offset(q_offset: Any, q_len: int) -> Array:

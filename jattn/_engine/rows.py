@@ -27,15 +27,22 @@ def normalize(sums: Rows) -> Rows:
     return Rows(output, finite(sums.peak), sums.total)
 
 
-def merge(first: Rows, second: Rows) -> Rows:
-    """Attention over two sets of keys, from attention over each."""
-    peaks = [jnp.where(each.total == 0, -jnp.inf, each.peak) for each in (first, second)]
-    peak = jnp.maximum(*peaks)
-    a, b = (
-        each.total * jnp.exp(x - finite(peak))
-        for each, x in zip((first, second), peaks, strict=True)
-    )
-    return normalize(Rows(a[..., None] * first.output + b[..., None] * second.output, peak, a + b))
+def merge(parts: Rows) -> Rows:
+    """Attention over several disjoint sets of keys, from theirs, stacked along a first axis."""
+    empty = parts.total == 0
+    peaks = jnp.where(empty, -jnp.inf, parts.peak)
+    peak = finite(peaks.max(0))
+    shares = parts.total * jnp.exp(peaks - peak[None])
+    outputs = jnp.where(empty[..., None], 0, parts.output).astype(shares.dtype)
+    return normalize(Rows((shares[..., None] * outputs).sum(0), peak, shares.sum(0)))
+
+
+def stack(*parts: Rows) -> Rows:
+    return jax.tree.map(lambda *xs: jnp.stack(xs), *parts)
+
+
+def log_sum_exp(rows: Rows) -> Array:
+    return jnp.where(rows.total == 0, -jnp.inf, rows.peak + jnp.log(nonzero(rows.total)))
 
 
 def row_tangents(rows: Rows, d_values: Array, d_weights: Array) -> tuple[Array, Array]:
@@ -50,7 +57,7 @@ def row_tangents(rows: Rows, d_values: Array, d_weights: Array) -> tuple[Array, 
 def finish(rows: Rows, call: Call) -> Output:
     """What a backend returns, from the rows over all keys: here the sinks take their share."""
     output, log_total = rows.output, jnp.log(nonzero(rows.total))
-    lse = jnp.where(rows.total == 0, -jnp.inf, rows.peak + log_total)
+    lse = log_sum_exp(rows)
     if call.sinks is not None:
         sinks = jnp.broadcast_to(call.sinks.astype(lse.dtype), lse.shape)
         output *= jax.nn.sigmoid(rows.peak - sinks + log_total)[..., None]

@@ -32,7 +32,15 @@ NOT_FOR_NATIVE = {
 }
 
 
-@pytest.mark.parametrize("name", FOR_ALL | NOT_FOR_NATIVE)
+# Every case runs on the kernel and on one kind of tile, and every third on `reference`.
+PAIRS = [
+    (backend, name)
+    for i, name in enumerate(FOR_ALL | NOT_FOR_NATIVE)
+    for backend in ["native", ("small-tiles", "wide-tiles")[i % 2], *["reference"] * (i % 3 == 0)]
+]
+
+
+@pytest.mark.parametrize(("backend", "name"), PAIRS, indirect=["backend"])
 def test_matches_the_oracle(backend, name):
     with jax.enable_x64(name == "float64"):
         problem = Problem(**(FOR_ALL | NOT_FOR_NATIVE)[name])

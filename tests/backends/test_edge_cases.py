@@ -116,3 +116,9 @@ def test_precision_reaches_every_product(backend):
     lines = [x for x in jax.jit(attend).lower(q).as_text().splitlines() if "dot_general" in x]
     assert lines
     assert all("[HIGH, HIGH]" in line for line in lines)
+
+
+def test_a_mask_may_have_one_entry_for_each_key_head(backend):
+    q, k, allowed = normal(0, 6, 5, 4), normal(1, 2, 7, 4), normal(2, 2, 5, 7) > 0
+    output = jattn.attention(q, k, k, mask=allowed, backend=backend)
+    oracle.assert_close(output, oracle.attention(q, k, k, allowed=allowed.repeat(3, 0))[0])

@@ -89,3 +89,24 @@ def test_extreme_caps(backend, cap):
     oracle.assert_close(output, wanted)
     oracle.assert_close(dq, gradients(np.ones_like(wanted))["q"])
     assert np.isfinite(d_cap.cap)
+
+
+def test_an_infinite_sink_takes_all_the_weight(backend):
+    def attend(q, sinks):
+        return jattn.attention(q, K, V, sinks=sinks, backend=backend)
+
+    sinks = np.float32([0.5, np.inf])
+    output, pullback = jax.vjp(attend, Q, sinks)
+    expected, gradients = oracle.attention(Q, K, V, sinks=[0.5, 1e4])
+    assert not np.asarray(output[1]).any()
+    oracle.assert_close(output, expected)
+    for name, gradient in zip(("q", "sinks"), pullback(V[:, :3]), strict=True):
+        oracle.assert_close(gradient, gradients(V[:, :3])[name])
+    assert not np.asarray(jattn.statistics(Q, K, sinks=sinks).key_mass[1]).any()
+
+
+@pytest.mark.parametrize("lengths", [(1, 2**31 + 5), (2**31, 1)])
+def test_more_tokens_than_positions_is_refused_with_the_limit(lengths):
+    q, k = (jax.ShapeDtypeStruct((1, n, 1), "f4") for n in lengths)
+    with pytest.raises(ValueError, match="2,147,483,647"):
+        jax.eval_shape(lambda q, k: jattn.attention(q, k, k, mask=masks.causal()), q, k)

@@ -157,3 +157,21 @@ def test_auto_is_right_on_both_sides_of_building_all_scores(heads, keys, backend
         )
         assert problem.run(problem.arrays, jattn.explain).backend == backend
         problem.check(problem.poisoned())
+
+
+@pytest.mark.parametrize(
+    ("backend", "work", "extra"),
+    [
+        ("native", "custom_call @jattn", 1),
+        ("tiled", "dot_general", 2),
+        ("reference", "dot_general", 1),
+    ],
+    indirect=["backend"],
+)
+def test_saving_the_checkpoint_name_spares_the_second_forward_pass(backend, work, extra):
+    def count(policy):
+        block = jax.checkpoint(lambda q: jnp.sin(causal(backend)(q, q, q)), policy=policy)
+        step = jax.jit(jax.value_and_grad(lambda q: block(q).sum()))
+        return step.lower(normal(0, 2, 9, 4)).as_text().count(work)
+
+    assert count(jax.checkpoint_policies.save_only_these_names("jattn")) <= count(None) - extra

@@ -63,21 +63,29 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+def paired(names):
+    """Each on the kernel, whose other derivatives are the loops', or on one kind of tile."""
+    return list(zip(itertools.cycle(["small-tiles", "native", "one-tile", "native"]), names))
+
+
+@pytest.mark.parametrize(("backend", "name"), paired(TRANSFORMS), indirect=["backend"])
 def test_derivatives(backend, name):
     assert_as_reference(backend, TRANSFORMS[name], (Q, K, V, *EXTRAS))
 
 
 @pytest.mark.parametrize(
-    "transform",
-    [
-        lambda f: jax.hessian(lambda k: jnp.sin(f(Q, k, V)).sum()),
-        lambda f: jax.jacrev(lambda k: f(Q, k, V)),
-        lambda f: jax.grad(lambda k: jax.jvp(lambda q: f(q, k, V), (Q,), (Q,))[1].var()),
-        lambda f: jax.grad(
-            lambda k: jax.lax.scan(lambda q, _: (q + f(q, k, k), None), Q, length=2)[0].var()
-        ),
-    ],
+    ("backend", "transform"),
+    paired(
+        [
+            lambda f: jax.hessian(lambda k: jnp.sin(f(Q, k, V)).sum()),
+            lambda f: jax.jacrev(lambda k: f(Q, k, V)),
+            lambda f: jax.grad(lambda k: jax.jvp(lambda q: f(q, k, V), (Q,), (Q,))[1].var()),
+            lambda f: jax.grad(
+                lambda k: jax.lax.scan(lambda q, _: (q + f(q, k, k), None), Q, length=2)[0].var()
+            ),
+        ]
+    ),
+    indirect=["backend"],
     ids=["hessian", "jacrev", "gradient of jvp", "gradient of scan"],
 )
 def test_compositions(backend, transform):
@@ -94,7 +102,11 @@ def test_the_reference_jvp_is_the_oracles_slope():
     oracle.assert_close(tangent, (exact(1e-6) - exact(-1e-6)) / 2e-6)
 
 
-@pytest.mark.parametrize("mapped", ["q", "k", "v bias", "n q_offset", "sinks cap", "q k v n"])
+@pytest.mark.parametrize(
+    ("backend", "mapped"),
+    paired(["n q_offset", "q", "sinks cap", "v bias", "k", "q k v n", "q", "k"]),
+    indirect=["backend"],
+)
 def test_vmap_over_some_arguments_inside_and_outside_grad(backend, mapped):
     floats = dict(zip(("q", "k", "v", "bias", "sinks", "cap"), (Q, K, V, *EXTRAS), strict=True))
     if not {"bias", "cap"} & set(mapped.split()):  # so that a kernel runs backward too

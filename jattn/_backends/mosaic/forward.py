@@ -13,7 +13,7 @@ from jattn._backends.mosaic.pipeline import along_rows
 from jattn._backends.mosaic.spec import Arrays, Given, KernelSpec, State, Tile
 from jattn._engine.call import Call
 from jattn._engine.device import target
-from jattn._engine.rows import Rows, finite, nonzero
+from jattn._engine.rows import Rows, finite, merge
 
 
 def forward(interpret: bool, call: Call) -> Rows:
@@ -49,9 +49,12 @@ def forward(interpret: bool, call: Call) -> Rows:
     maybe_nan_keys = plan.unread_keys(call) if name == "decode" else plan.not_finite(call, call.v)
     given = Given([q], keys, inputs, plan.streamed_blocks(name, call, blocks), maybe_nan_keys)
     (output,), (peak, total) = launch(spec, given, interpret)
-    output, peak, total = _merge(output, peak, total)
+    if splits > 1:
+        output, peak, total = merge(Rows(output, peak, total))
     shape = (*call.shape[:-1], 1)
-    return Rows(output.reshape(*shape, output.shape[-1]), peak.reshape(shape), total.reshape(shape))
+    return Rows(
+        output.reshape(*shape, output.shape[-1]), finite(peak).reshape(shape), total.reshape(shape)
+    )
 
 
 def _fold(x: Array, group: int, q_len: int) -> Array:
@@ -75,17 +78,6 @@ def _finish(state: State) -> State:
     (output,), (_, total) = state
     output = _or_zero(along_rows(total, output) != 0, output * along_rows(1 / total, output))
     return state._replace(sums=[output])
-
-
-def _merge(output: Array, peak: Array, total: Array) -> tuple[Array, Array, Array]:
-    """Join the parts into which the keys were split, along the first axis."""
-    highest = finite(peak.max(0))
-    if len(output) == 1:
-        return output[0], highest, total[0]
-    shares = total * jnp.exp(peak - highest[None])
-    total = shares.sum(0)
-    shares /= nonzero(total)[None]
-    return (shares[..., None] * output.astype(shares.dtype)).sum(0), highest, total
 
 
 def _or_zero(condition: Array, x: Array) -> Array:

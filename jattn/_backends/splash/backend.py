@@ -1,26 +1,20 @@
 """Which calls splash attention takes. `adapter.py` calls it."""
 
 from functools import partial
-from numbers import Integral
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.export import is_symbolic_dim
 
 from jattn._engine.call import Call
-from jattn._engine.constants import Constants, interprets
-from jattn._engine.device import Device, target
+from jattn._engine.constants import SPLASH_LENGTH, interprets
+from jattn._engine.device import Device
 from jattn._engine.kernel import Takes
 from jattn._engine.opaque import Opaque
 from jattn._engine.residuals import SplitVjp
 from jattn.masks import _kinds as kinds
 from jattn.masks._normal_form import sort_terms
-from jattn.scores._kinds import CAPS, SoftCap
-
-# Shorter sequences fill too few blocks to keep its pipeline busy, so `auto` leaves them to XLA.
-AUTO_LENGTH = 1024
+from jattn.scores._kinds import SoftCap
 
 _TAKES = Takes(
     dtypes=(jnp.bfloat16, jnp.float32),
@@ -42,21 +36,6 @@ def make_kernel() -> Opaque:
         SplitVjp(partial(_attend, interpret), heads_axis=lambda rank: 1),
         splits_by_rule=False,  # a TPU's compiler fails on `custom_partitioning`
     )
-
-
-def constants(
-    backend: str | tuple[str, ...], q_len: int, q_offset: Any, score_mod: Any
-) -> Constants:
-    """From a caller's own values."""
-    offset = int(q_offset) if isinstance(q_offset, Integral) and q_offset else None
-    parts, cap = [] if score_mod is None else list(score_mod.parts()), None
-    if [type(each) for each in parts] == [SoftCap] and isinstance(parts[0].cap, float):
-        cap = min(max(abs(parts[0].cap), CAPS[0]), CAPS[1])
-    names = backend if isinstance(backend, tuple) else (backend,)
-    long = "auto" in names and not is_symbolic_dim(q_len) and q_len >= AUTO_LENGTH
-    if "splash" in names or (long and target().platform == "tpu"):
-        return Constants(offset, cap, interpret=interprets())
-    return Constants(interpret=interprets())
 
 
 def _device_refusal(device: Device) -> str | None:
@@ -85,8 +64,8 @@ def _limits(call: Call, device: Device) -> str | None:
 
 
 def _too_short(call: Call) -> str | None:
-    if min(call.shape[-2:]) < AUTO_LENGTH:
-        return f"auto takes it from {AUTO_LENGTH} queries and keys"
+    if min(call.shape[-2:]) < SPLASH_LENGTH:
+        return f"auto takes it from {SPLASH_LENGTH} queries and keys"
     return None
 
 

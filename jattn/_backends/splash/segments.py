@@ -34,12 +34,11 @@ class Segments(NamedTuple):
 
 def band_of(call: Call) -> Band:
     q_len, k_len = call.shape[-2:]
-    left = right = kinds.UNBOUNDED * 2
-    for each in sort_terms(call.mask).intervals:
-        if isinstance(each, kinds.Window):
-            left, right = min(left, each.left), min(right, each.right)
-        elif isinstance(each, kinds.Chunked):  # its segment ids do the rest
-            left, right = min(left, each.size - 1), 0
+    terms, left, right = sort_terms(call.mask), kinds.UNBOUNDED * 2, kinds.UNBOUNDED * 2
+    if terms.window is not None:
+        left, right = terms.window.left, terms.window.right
+    for each in terms.chunks:  # their segment ids do the rest
+        left, right = min(left, each.size - 1), 0
     offset = call.known_offset or 0
     first, last = (min(max(x, -q_len), k_len) for x in (offset - left, offset + right))
     return Band(first, last, q_len, k_len)
@@ -53,14 +52,11 @@ def segments_of(call: Call, band: Band, always: bool) -> Segments:
         x = x.reshape(*x.shape[:-4], -1)
         return jnp.broadcast_to(x, (*call.shape[:-4], length)).reshape(-1, length)
 
-    valid, pairs = [], []
-    for each in () if call.mask is None else call.mask.parts():
-        if isinstance(each, kinds.Segments):
-            pairs.append((each.q_ids, each.k_ids))
-        elif isinstance(each, kinds.Chunked):
-            pairs.append((call.positions.query // each.size, call.positions.key // each.size))
-        elif not isinstance(each, kinds.Window):
-            valid.append(rows(each.allows(call.positions), band.k_len))
+    terms, positions = sort_terms(call.mask), call.positions
+    pairs = [(each.q_ids, each.k_ids) for each in terms.segments]
+    pairs += [(positions.query // each.size, positions.key // each.size) for each in terms.chunks]
+    flags_per_key = *terms.valid, *(each.allows(positions) for each in terms.lengths)
+    valid = [rows(each, band.k_len) for each in flags_per_key]
     labels = [jnp.hstack([rows(q, band.q_len), rows(k, band.k_len)]) for q, k in pairs]
     everything = rows(jnp.zeros((1,) * call.positions.rank, jnp.int32), band.q_len + band.k_len)
     q_ids, k_ids = jnp.split(jax.vmap(_number)(labels) if labels else everything, [band.q_len], 1)
