@@ -258,7 +258,7 @@ def check_dropout_rate(rate: Any) -> None:
 def _below_infinity(sinks: Array) -> Array:
     """An infinite sink takes all the weight, as the largest float does, but gives inf - inf."""
     sinks = widen(sinks)
-    return jnp.where(sinks == jnp.inf, jnp.finfo(jnp.float32).max, sinks)
+    return jnp.where(sinks == jnp.inf, float(jnp.finfo(jnp.float32).max), sinks)
 
 
 def _as_offset(q_offset: Any, q_len: int) -> Array:

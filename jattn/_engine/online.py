@@ -41,7 +41,7 @@ class Tiled:
     def skipped(self, call: Call, device: Device) -> Array:
         usable = (x for x in self.kernels if x.runs_on(device.platform) or not self.falls_back)
         kernel, read = next(usable, None), []
-        for part, _ in split(call):
+        for part in (each.call for each in split(call)):
             tile = kernel.tile(part) if kernel else self.choose_tile(part, device.platform)
             if part.key_list is None:
                 blocks = searched_plan(part, tile).count().astype(jnp.float32)

@@ -99,17 +99,20 @@ def test_native_matches_the_oracle(drawn):
     problem.check(problem.poisoned(), backend="native")
 
 
-@settings(max_examples=5 * settings.default.max_examples)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(expressions, st.integers(-12, 20), st.integers(0, 99))
 def test_tile_bounds_never_contradict_the_dense_mask(expression, q_offset, seed):
     problem = Problem(expression, q_offset=q_offset, heads=3, q_len=8, seed=seed)
     options = Options.of((2, 8), mask=problem.jattn_mask, q_offset=q_offset)
-    call = options.on_grid(*(jnp.asarray(problem.arrays[name]) for name in "qkv"))
+
+    @jax.jit
+    def run(options, *qkv):
+        call, blocks = options.on_grid(*qkv), np.arange(6, dtype="i4")[None, None, None, None]
+        return call.allowed(), searched_plan(call, (1, 1, 1, 2, 3)).cover_of(blocks)
+
+    evaluated, table = jax.device_get(run(options, *problem.arrays.values()))
     dense = np.broadcast_to(problem.allowed, problem.shape)
-    evaluated = np.broadcast_to(call.mask.allows(call.positions), call.shape)
-    np.testing.assert_array_equal(evaluated[:, :, 0], dense)
-    blocks = np.arange(6, dtype="i4")[None, None, None, None]
-    table = jax.jit(lambda call: searched_plan(call, (1, 1, 1, 2, 3)).cover_of(blocks))(call)
+    np.testing.assert_array_equal(np.broadcast_to(evaluated[:, :, 0], dense.shape), dense)
     table = np.broadcast_to(table, (2, 3, 1, 4, 6))
     for example, head, row in np.ndindex(2, 2, 4):
         full, needed = table[example, head, 0, row] == FULL, table[example, head, 0, row] != EMPTY

@@ -80,7 +80,7 @@ def test_the_kernel_computes_only_the_listed_tiles():
 
     @jax.jit
     def count(options):
-        ((call, _),) = split(options.on_grid(q, k, k))
+        call = split(options.on_grid(q, k, k))[0].call
         rows = native_backend.forward(call)
         return native_backend.visits(call), native_backend.visits(call, rows)
 
