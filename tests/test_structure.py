@@ -59,10 +59,29 @@ def test_no_import_runs_upward():
     assert not upward
 
 
+def packages_run_first(module, path):
+    """The packages whose `__init__` a file depends on, though it names only their submodules."""
+    for imported in imports(path):
+        parts = imported.split(".")
+        above = (".".join(parts[:end]) for end in range(1, len(parts)))
+        yield from (name for name in above if not f"{module}.".startswith(f"{name}."))
+    # `from package import sibling` goes back through the file's own package. That is harmless
+    # only if its `__init__` is a mere list of names.
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module != module and has_code(node.module):
+            yield node.module
+
+
+def has_code(module):
+    body = ast.parse(FILES[module].read_text()).body if module in FILES else []
+    return any(isinstance(node, ast.FunctionDef | ast.ClassDef) for node in body)
+
+
 def test_no_import_runs_in_a_circle():
+    graph = {name: GRAPH[name] | {*packages_run_first(name, path)} for name, path in FILES.items()}
     # The package names its lazy modules for type checkers only.
-    graph = GRAPH | {"jattn": {each for each in GRAPH["jattn"] if depth(each) > 0}}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+    graph["jattn"] -= {f"jattn.{name}" for name in jattn._ON_FIRST_USE}
+    graphlib.TopologicalSorter(graph).prepare()  # raises an error that lists the circle
 
 
 def test_train_uses_only_public_modules():

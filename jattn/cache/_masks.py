@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jattn import masks
 from jattn._core.grid import Grid, Positions
 from jattn._dispatch.options import Options
 from jattn._engine.sharding import on_shards
 from jattn.cache._cache import KVCache
 from jattn.cache._slots import count_from
 from jattn.masks import _kinds as kinds
+from jattn.masks import lengths, window
 from jattn.masks._kinds import And, Mask, Or, intersect
 from jattn.masks._normal_form import operands
 from jattn.masks._selected import Selected
@@ -41,12 +41,10 @@ def reach(cache: KVCache, causal: bool, mask: Mask | None) -> Mask | None:
     """The keys that a token may read, before the caller's mask takes any away."""
     later = list(openers(mask)) if causal else []
     right = 0 if causal and not later else None
-    recent = masks.window(cache.window, right)
+    recent = window(cache.window, right)
     if cache.keep:
-        recent = (recent | masks.lengths(cache.keep)) & masks.window(None, right)
-    return intersect(
-        recent, functools.reduce(operator.or_, later, masks.causal()) if later else None
-    )
+        recent = (recent | lengths(cache.keep)) & window(None, right)
+    return intersect(recent, functools.reduce(operator.or_, later, window(None)) if later else None)
 
 
 def needs_probing(mask: Mask | None, seq: int, causal: bool) -> tuple[list[Mask], list[Mask]]:

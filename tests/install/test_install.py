@@ -73,10 +73,10 @@ def test_the_sdist_has_no_tests_without_their_helpers():
     assert "jattn" in folders and "tests" not in folders
 
 
-def test_the_readmes_commands_run_in_any_folder(installed, tmp_path):
+def test_the_wheel_works_in_any_folder(installed, tmp_path):
     python = installed / "python"
     run(python, HERE / "check_backend.py", "native", cwd=tmp_path)
-    run(python, "-m", "train.minimal", cwd=tmp_path)
+    run(python, "-c", "import train.minimal", cwd=tmp_path)  # tests/slow trains it
     assert "native" in run(python, "-m", "jattn", "--no-speed", cwd=tmp_path)
 
 
