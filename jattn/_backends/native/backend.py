@@ -34,9 +34,8 @@ _TAKES = Takes(
     options=("bias", "dropout", "k_scale", "v_scale", "page_table"),
 )
 _GRADIENTS = ("q", "k", "v", "bias", "score_mod")
-# Beyond these, XLA's fused loops and matrix products beat the kernel's interpreter.
-_MOST_ARRAYS = 32
-_MOST_INSTRUCTIONS = 256
+# Each element of a vector is an array of its own. With more, XLA's matrix products are faster.
+_MOST_ARRAYS = 48
 
 
 def make_kernel() -> Kernel:
@@ -67,11 +66,8 @@ def _untranslatable(call: Call, differentiated: Differentiated | None = None) ->
 
 def _too_slow(call: Call, differentiated: Differentiated | None = None) -> str | None:
     program = translate(_for_program(call), differentiated)
-    arrays, steps = len(program.arrays) + len(program.gradients), len(program.code)
-    if arrays > _MOST_ARRAYS:
+    if (arrays := len(program.arrays) + len(program.gradients)) > _MOST_ARRAYS:
         return f"it is slow with {arrays} arrays or vector elements to read for each score"
-    if steps > _MOST_INSTRUCTIONS:
-        return f"it is slow with {steps} operations for each score"
     return None
 
 

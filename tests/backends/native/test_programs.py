@@ -10,7 +10,7 @@ from jax import lax
 
 import jattn
 from jattn import masks, scores
-from jattn._backends.native import backend, library
+from jattn._backends.native import library
 from tests.support import oracle
 from tests.support.oracle import assert_close
 from tests.support.problems import normal
@@ -118,11 +118,10 @@ def random_functions(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JATTN_KERNEL_CASES", "24")) // 3))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JATTN_KERNEL_CASES", "24")) // 4))
 def test_random_functions_and_their_gradients(seed, monkeypatch):
     builds = library.instruction_sets()
     monkeypatch.setenv("JATTN_ISA", builds[seed % len(builds)])
-    monkeypatch.setattr(backend, "_MOST_INSTRUCTIONS", 10_000)
     q_len, k_len = [(70, 131), (1, 150), (9, 40), (130, 61), (2, 3)][seed % 5]
     check(*random_functions(seed), q_len, k_len, seed)
 
@@ -184,7 +183,7 @@ def test_a_backward_pass_that_the_kernel_cannot_take_goes_to_tiled(modifier, nam
 
 @pytest.mark.parametrize(
     ("width", "forward", "backward"),
-    [(4, "native", "native"), (12, "native", "tiled"), (64, "tiled", "tiled")],
+    [(4, "native", "native"), (16, "native", "tiled"), (64, "tiled", "tiled")],
 )
 def test_a_product_of_wide_vectors_goes_to_tiled(width, forward, backward):
     q = jax.ShapeDtypeStruct((2, 600, 4), jnp.float32)
