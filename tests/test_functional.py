@@ -67,11 +67,13 @@ def test_unread_keys_and_empty_rows_do_no_harm():
     k[1] = v[1] = np.nan
     mask = np.array([[True, False], [False, False]])
 
+    @jax.jit
     def output(*qkv):
         return jattn.scaled_dot_product_attention(*qkv, mask)[0]
 
     np.testing.assert_array_equal(output(q, k, v), [v[0], np.zeros(4)])
-    assert np.isfinite(jax.grad(lambda *qkv: output(*qkv).sum(), (0, 1, 2))(q, k, v)).all()
+    gradients = jax.jit(jax.grad(lambda *qkv: output(*qkv).sum(), (0, 1, 2)))(q, k, v)
+    assert np.isfinite(gradients).all()
     v[0] = np.nan
     assert (output(q, k, v)[1] == 0).all()
 

@@ -30,6 +30,15 @@ WITH_HEAD = (
 )
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On models this small, PyTorch's threads spend their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def build(folder, model_type, options):
     """Saves a model as it would be published, with a task head and a config typed by hand."""
     typed = json.dumps({"model_type": model_type} | SIZES[model_type] | options)

@@ -3,6 +3,7 @@
 import re
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import jax
@@ -49,6 +50,15 @@ def test_a_text_run_draws_pictures_and_knows_its_text(tmp_path, capsys, monkeypa
     moved.write_text("another text " * 30)
     assert main(["--resume", "--workdir", str(folder)]) == 1
     assert "is not the text" in capsys.readouterr().err
+
+
+def test_a_run_with_a_list_of_backends_trains_and_resumes(tmp_path, capsys):
+    assert main([*TINY, "steps=2", "backend=[mosaic, tiled]", "--workdir", str(tmp_path)]) == 0
+    assert "tiled attention" in capsys.readouterr().out
+    assert tomllib.loads((tmp_path / "config.toml").read_text())["backend"] == ["mosaic", "tiled"]
+    assert main(["--resume", "--workdir", str(tmp_path), "--set", "backend=mosaic,tiled"]) == 0
+    out = capsys.readouterr().out
+    assert "Resuming from step 2" in out and "Changing" not in out
 
 
 def test_the_minimal_example_learns_to_reverse(capsys):

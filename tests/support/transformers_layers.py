@@ -128,7 +128,7 @@ def full_pass_error(converted, seen):
 def decoding_error(converted, seen):
     """Each example's real tokens in chunks, which end at other places in each."""
     rope = converted.module.rope
-    if rope and isinstance(rope.scaling, LongRopeScaling):  # a cache needs one set of speeds
+    if rope and isinstance(rope.scaling, LongRopeScaling):  # a cache needs one set of frequencies
         fixed = dataclasses.replace(rope.scaling, long=rope.scaling.original_length < LENGTH)
         module = converted.module.clone(rope=dataclasses.replace(rope, scaling=fixed))
         converted = converted.replace(module=module)

@@ -71,9 +71,11 @@ def test_chunks_leave_the_losses_as_they_are(command, tiny, unbroken, metrics, t
 
 @pytest.mark.usefixtures("long_chunks")
 def test_a_signal_cuts_a_chunk_short(command, tiny, unbroken, metrics, monkeypatch, tmp_path):
+    handler = signal.getsignal(signal.SIGINT)
     after_step(monkeypatch, 3, lambda *result: signal.raise_signal(signal.SIGINT) or result)
     stopped = command(*tiny, *SELDOM, "--workdir", "run")
     assert stopped.status == 130 and "saved at step 3" in stopped.out
+    assert signal.getsignal(signal.SIGINT) == handler
     assert metrics(tmp_path / "run") == []
     assert "Resuming from step 3" in command("--resume", "--workdir", "run").out
     assert metrics(tmp_path / "run") == metrics(unbroken)[-1:]

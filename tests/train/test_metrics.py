@@ -1,13 +1,16 @@
 """An edited metrics.jsonl is kept, or refused with the cause."""
 
 import json
+import re
 import shutil
 
 import pytest
 
 from tests.support.training import contents
 from train.config import Config
+from train.errors import TrainError
 from train.manage import metrics as metrics_file
+from train.manage.run_folder import RunFolder
 from train.tasks import make_task
 
 SAVED_AS = {
@@ -22,10 +25,10 @@ SAVED_AS = {
 
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
-def test_rows_survive_however_they_were_saved(command, saved, unbroken, metrics, save):
+def test_rows_survive_however_they_were_saved(saved, unbroken, metrics, save):
     path = saved / "metrics.jsonl"
     path.write_bytes(save(path.read_text()))
-    assert command("--resume", "--workdir", saved).status == 0
+    RunFolder(saved).begin(Config(), 0, step=8)
     assert metrics(saved) == metrics(unbroken)
 
 
@@ -54,12 +57,18 @@ def test_additions_are_kept_as_written(command, saved):
         pytest.param("[" * 100_000, "not a JSON object", id="nested"),
     ],
 )
-def test_a_bad_row_is_named_and_nothing_is_touched(refusal, saved, line, cause):
+def test_a_bad_row_is_named(tmp_path, line, cause):
+    (tmp_path / "rows").write_text('{"step": 1}\n' + line)
+    with pytest.raises(TrainError, match=f"Line 2 of .*{re.escape(cause)}"):
+        metrics_file.read(tmp_path / "rows")
+
+
+def test_after_a_bad_row_nothing_is_touched(refusal, saved):
     with (saved / "metrics.jsonl").open("a") as file:
-        file.write(line)
+        file.write("# my note\x1b[2J")
     before = contents(saved)
     message = refusal("--resume", "--workdir", saved, "--set", "steps=9")
-    assert "Line 9 of" in message and "metrics.jsonl" in message and cause in message
+    assert "Line 9 of" in message and "metrics.jsonl" in message and "\x1b" not in message
     assert contents(saved) == before
 
 

@@ -59,8 +59,8 @@ def test_a_file_system_that_cannot_lock_still_trains(command, saved, monkeypatch
     assert command("--resume", "--workdir", saved).status == 0
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_first(command, tiny, unbroken, metrics, monkeypatch, tmp_path, number):
+def test_a_signal_saves_first(command, tiny, unbroken, metrics, monkeypatch, tmp_path):
+    number = signal.SIGTERM  # test_loop.py sends SIGINT
     handler = signal.getsignal(number)
     after_step(monkeypatch, 3, lambda *result: signal.raise_signal(number) or result)
     stopped = command(*tiny, "--workdir", "my run")
@@ -242,18 +242,6 @@ def test_a_released_run_resumes_to_the_releases_metrics(command, metrics, tmp_pa
     # Processors and backends round differently.
     assert metrics(folder) == [pytest.approx(row, rel=1e-6) for row in released]
     assert names(folder / "checkpoints") == ["4", "6", "8"]
-
-
-def test_a_resumed_run_can_try_several_backends(command, saved, unbroken, metrics):
-    shutil.rmtree(saved / "checkpoints/8")
-    resumed = command("--resume", "--workdir", saved, "--set", "backend=[mosaic, auto]")
-    assert "backend from 'auto' to ('mosaic', 'auto')" in resumed.out
-    assert metrics(saved) == metrics(unbroken)
-    assert tomllib.loads((saved / "config.toml").read_text())["backend"] == ["mosaic", "auto"]
-    assert (
-        "Changing"
-        not in command("--resume", "--workdir", saved, "--set", "backend=mosaic,auto").out
-    )
 
 
 def test_a_terminal_gets_a_bar_and_unchanged_text(capsys, monkeypatch):
