@@ -35,7 +35,7 @@ _WIDTHS = 1, 2, 4, 8  # of the strips that a step of decoding chooses from, in e
 
 class Loops:
     def __init__(self, call: Call, grid: Shape, tile: Shape, platform: str) -> None:
-        self.grid, self._platform, self._whole = grid, platform, call
+        self.grid, self.platform, self._whole = grid, platform, call
         if call.key_list is not None:  # the tiles then run along the list
             call = call.replace(key_list=call.key_list.without_repeats())
             grid = (*grid[:-1], call.key_count)
@@ -51,7 +51,7 @@ class Loops:
             return masked(tiling.tile_at(jnp.int32(0)), state)
         if plain or call.key_list is not None:
             return _repeat(count, lambda n, x: masked(tiling.tile_at(n), x), state)
-        if self._platform != "cpu":
+        if self.platform != "cpu":
             return self._on_accelerator(masked, state)
         plan = searched_plan(call, tiling.tile, mask_last=True)
         if tiling.counts[-1] == 1:  # not worth compiling two loops for
@@ -82,7 +82,7 @@ class Loops:
             )
         if call.fused_products and call.page_table is None:
             return _strips_to_fit(call, tiling, step, state)
-        plan = searched_plan(call, tiling.tile, self._platform)
+        plan = searched_plan(call, tiling.tile, self.platform)
         return _follow(plan, plan.cover != EMPTY, tiling, step, state)
 
     def _step(self, visit: Visit[State], masked: bool, tile: Tile, state: State) -> State:

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._core.checks import Shape
+from jattn._core.checks import INT32_MAX, Shape
 from jattn._core.grid import map_axes
 from jattn._core.squeezed import Squeezed
 from jattn._core.statistics import Request, Statistics
+from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
 from jattn._engine.kernel import Kernel
 from jattn._engine.key_list import Part, split
@@ -24,7 +25,7 @@ from jattn._engine.rows import Rows, finite, nonzero
 from jattn._engine.tiling import Tile
 
 Best = tuple[Array, Array]
-"""Each query's highest scores and their keys, both [..., q_len, 1, top], best first."""
+"""Each query's highest scores and their keys, both [..., q_len, 1, n]."""
 
 
 def from_rows(backend: Tiled, call: Call, rows: Rows, request: Request) -> Statistics:
@@ -119,8 +120,7 @@ class _Summarize(Sweep):
                 entropy = jnp.where(weights == 0, 0, terms).sum(-1, keepdims=True)
                 state["entropy"] = tile.add(state["entropy"], entropy)
             if "best" in state:
-                highest, places = lax.top_k(scores, min(self.sizes.top, scores.shape[-1]))
-                new = highest[..., None, :], jnp.take_along_axis(keys, places, -1)[..., None, :]
+                new = _candidates(scores, keys, self.sizes.top, loops.platform)
                 best = _merge_best(tile.cut(state["best"]), new)
                 state["best"] = jax.tree.map(tile.put, state["best"], best)
             if "key_mass" in state:
@@ -155,9 +155,27 @@ class _Summarize(Sweep):
         return first + numbers, found[..., None, :, :]
 
 
+def _candidates(scores: Array, keys: Array, top: int, platform: str) -> Best:
+    """Those of a tile's scores that may be among the best, in any order."""
+    # Only on a CPU does `top_k` run on one device's share. Elsewhere XLA would gather the batch.
+    if platform == "cpu" and top < scores.shape[-1]:
+        scores, places = lax.top_k(scores, top)
+        keys = jnp.take_along_axis(keys, places, -1)
+    return scores[..., None, :], jnp.broadcast_to(keys, scores.shape)[..., None, :]
+
+
 def _merge_best(first: Best, second: Best) -> Best:
-    """As many as `first` holds. Ties go by key, which also keeps -1 ahead of every masked key."""
+    """As many as `first` holds, picked one by one. Of equal scores, the earlier key is ahead."""
     scores, keys = (jnp.concatenate(pair, -1) for pair in zip(first, second, strict=True))
-    negated, keys = lax.sort((-scores, keys), num_keys=2)
-    top = first[0].shape[-1]
-    return -negated[..., :top], keys[..., :top]
+
+    def pick(last: Best, _: None) -> tuple[Best, Best]:
+        score, key = (x[..., None] for x in last)
+        left = jnp.where((scores < score) | ((scores == score) & (keys > key)), scores, -jnp.inf)
+        best = left.max(-1)
+        earliest = jnp.where(left == best[..., None], keys, INT32_MAX).min(-1)
+        picked = best, jnp.where(best == -jnp.inf, -1, earliest)
+        return picked, picked
+
+    start = jnp.full_like(scores[..., 0], jnp.inf), jnp.full_like(keys[..., 0], -1)
+    _, picked = lax.scan(pick, match_varying_axes(start, (scores, keys)), length=first[0].shape[-1])
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), picked)

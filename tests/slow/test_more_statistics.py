@@ -98,11 +98,11 @@ def test_vmap_with_shared_keys_and_a_mapped_mask(backend):
 @pytest.mark.parametrize("backend", ["small-tiles", "native"], indirect=True)
 def test_a_few_fields_alone_are_the_same(backend):
     problem = Problem("causal")
-    whole = run(problem, problem.arrays, backend=backend)
+    whole = run(problem, problem.arrays, top=3, backend=backend)
     for fields in ("key_mass", "top_keys"), ("entropy",), ("top_weights", "weight_map"):
 
         def some(arrays, fields=fields):
-            found = run(problem, arrays, backend=backend)
+            found = run(problem, arrays, top=3, backend=backend)
             return [getattr(found, field) for field in fields]
 
         program = jax.jit(some).lower(problem.arrays)
