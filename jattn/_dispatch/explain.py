@@ -77,14 +77,12 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
         return Explanation(name, reasons, 0.0, backward)
 
     @jax.jit
-    def skipped(options: Options, zero: Array) -> Array | None:
+    def skipped(options: Options) -> Array | None:
         options = jax.tree.map(replicate, options)
         call = options.on_grid(*(jnp.zeros(x.shape, x.dtype) for x in shapes))
-        # Were the positions constants, XLA would evaluate the mask while compiling, and slowly.
-        positions = jax.tree.map(lambda x: x + zero, call.positions)
-        return backend.skipped(call.replace(positions=positions), device)
+        return backend.skipped(call, device)
 
-    share = skipped(checked, np.int32(0))
+    share = skipped(checked)
     known = None if share is None else concrete(share)
     return Explanation(name, reasons, None if known is None else round(float(known), 6), backward)
 

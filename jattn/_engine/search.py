@@ -30,7 +30,7 @@ class BlockList(NamedTuple):
 def searched_plan(call: Call, tile: Shape, platform: str = "cpu", mask_last: bool = False) -> Plan:
     """`plan_for`, with functions and [q_len, k_len] arrays evaluated in the partial tiles."""
     if not _needs_search(call):
-        return plan_for(call, tile, mask_last)
+        return _at_run_time(plan_for(call, tile, mask_last))
     blocks, cover = key_blocks(call, tile, platform, mask_last)
     before = [(0, 0)] * (cover.ndim - 1) + [(1, 0)]  # the empty run before the first block
     return Plan(jnp.concatenate([blocks[..., :1], blocks + 1], -1), jnp.pad(cover, before))
@@ -38,7 +38,7 @@ def searched_plan(call: Call, tile: Shape, platform: str = "cpu", mask_last: boo
 
 def key_blocks(call: Call, tile: Shape, platform: str, mask_last: bool = False) -> BlockList:
     """For each block of queries."""
-    plan, tiling = plan_for(call, tile, mask_last), Tiling(call.shape, tile)
+    plan, tiling = _at_run_time(plan_for(call, tile, mask_last)), Tiling(call.shape, tile)
     count, width = tiling.counts[-1], _most_blocks(call, tiling, -1)
     first = jnp.where(plan.cover == EMPTY, count, plan.starts).min(-1, keepdims=True)
     first = jnp.minimum(first, count - width)
@@ -63,6 +63,11 @@ def query_blocks(call: Call, tile: Shape, platform: str) -> BlockList:
         )
 
     return map_axes(transpose, len(tile) - 2)(*key_blocks(call, tile, platform))
+
+
+def _at_run_time(plan: Plan) -> Plan:
+    """XLA would work through a constant plan while compiling, which is far slower."""
+    return lax.optimization_barrier(plan)
 
 
 def _needs_search(call: Call) -> bool:

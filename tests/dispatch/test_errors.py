@@ -110,7 +110,7 @@ def test_a_function_sees_the_present_values_of_its_variables():
 
 def test_a_drop_in_does_not_guess_where_the_queries_stand():
     for attend in (jattn.compat.dot_product_attention, jattn.compat.flax_attention_fn):
-        with pytest.raises(ValueError, match="Pass q_offset"):
+        with pytest.raises(ValueError, match=r"nothing says where .* q_offset"):
             attend(X[:, :1], X, X, mask=masks.causal())
 
 

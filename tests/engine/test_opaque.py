@@ -24,7 +24,7 @@ def kernel(request, monkeypatch):
         yield request.param
         return
     request.getfixturevalue("splash")
-    monkeypatch.setattr(splash_backend, "AUTO_LENGTH", 1)
+    monkeypatch.setattr(splash_backend, "SPLASH_LENGTH", 1)
     with pretend("TPU v5 lite", "tpu"):
         yield request.param
 
