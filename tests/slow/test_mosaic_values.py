@@ -108,6 +108,13 @@ def test_every_operation_and_the_gradient_of_the_log_sum_exp():
         oracle.assert_close(got, expected, np.float16)
 
 
+def test_log1p_and_expm1_keep_a_tiny_argument():
+    q, k, v = normal(0, 3, 1, 40, 8, dtype="f2")
+    same = scores.from_fn(lambda s, *_: (jnp.log1p(1e-8 * s) + jnp.expm1(1e-8 * s)) * 5e7)
+    output = jattn.attention(q, k, v, score_mod=same, backend="mosaic")
+    oracle.assert_close(output, oracle.attention(q, k, v)[0], np.float16)
+
+
 class InHalf:
     """Lets tests that are written in float32 reach mosaic."""
 

@@ -26,7 +26,9 @@ def intricate_modifier(score, head, query, key, slopes):
         + jnp.sqrt(positive) * positive**-2
         + jnp.expm1(-positive) * jnp.exp2(-positive)
         + jnp.tanh(x) / positive
+        + lax.erf(x)
     )
     steps = jnp.floor(distance) - jnp.ceil(distance) + jnp.round(distance) - distance
+    steps += lax.bitcast_convert_type(lax.bitcast_convert_type(distance, "i4") & -(2**22), "f4") / 8
     steps += lax.stop_gradient(lax.clamp(-1.0, distance, 1.0)).astype(int).astype(x.dtype)
     return jnp.where(jnp.isfinite(x), smooth, 0) + slopes[head] * jax.nn.relu(steps)

@@ -64,6 +64,7 @@ OPERATIONS: dict[str, tuple[Callable[..., Array], Sequence[str]]] = {
     **_same("add sub mul div max min neg abs square clamp", _NUMBERS),
     **_same("exp exp2 log tanh logistic sqrt rsqrt sin cos", _FLOATS),
     **_same("rem", _INTEGERS),
+    **_same("bitcast_convert_type", _NUMBERS),
     **_same("sign", ("float32", "int32")),
     **_same("eq ne lt le gt ge", _STORED, _compare),
     **_same("select_n", (*_NUMBERS, "bool")),
