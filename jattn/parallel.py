@@ -99,7 +99,7 @@ def _attend(
     if copies > 1:
         k, v = (place(x, sharding.spec(x.shape, (*batch_axes, (), seq))) for x in (k, v))
         k, v = jnp.repeat(k, copies, -3), jnp.repeat(v, copies, -3)
-    call = options.on_grid(place(q, whole), k, v)
+    call = options.on_grid(place(q, whole), k, v, copies)
 
     seq = seq if devices(seq) > 1 else ()
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)

@@ -44,8 +44,11 @@ def merge_attention(*parts: tuple[ArrayLike, ArrayLike]) -> tuple[Array, Array]:
 @jax.jit
 def _merge(outputs: list[Array], lses: list[Array]) -> tuple[Array, Array]:
     wide = jnp.float64 if any(x.dtype == jnp.float64 for x in (*outputs, *lses)) else jnp.float32
-    logs = jnp.stack([lse.astype(wide) for lse in lses])[..., None]
-    peaks = finite(jax.lax.stop_gradient(logs))
-    values = jnp.stack([output.astype(wide) for output in outputs])[..., None, :]
-    rows = merge(Rows(values, peaks, jnp.exp(logs - peaks)))
+
+    def as_rows(output: Array, lse: Array) -> Rows:
+        lse = lse.astype(wide)[..., None]
+        peak = finite(jax.lax.stop_gradient(lse))
+        return Rows(output[..., None, :], peak, jnp.exp(lse - peak))
+
+    rows = merge(*map(as_rows, outputs, lses))
     return rows.output[..., 0, :].astype(outputs[0].dtype), log_sum_exp(rows)[..., 0]

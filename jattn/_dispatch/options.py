@@ -119,8 +119,11 @@ class Options(struct.PyTreeNode):
             constants=Constants.of(backend, queries[-1], q_offset, score_mod),
         )
 
-    def on_grid(self, q: Array, k: Array, v: Array) -> Call:
-        """Check everything against q, k and v, and lay it on their grid."""
+    def on_grid(self, q: Array, k: Array, v: Array, copies: int = 1) -> Call:
+        """Check everything against q, k and v, and lay it on their grid.
+
+        k and v may hold several `copies` of each of the caller's heads.
+        """
         table, shapes = self.page_table, (k, v)
         if table is not None:  # the sizes of the keys that the pages stand for
             slots = (*table.shape[:-1], k.shape[0], table.shape[-1] * k.shape[2])
@@ -133,10 +136,9 @@ class Options(struct.PyTreeNode):
             stored = jax.tree.map(lambda x: lax.expand_dims(x, range(heads_axis)), stored)
             table = jnp.clip(table, 0, k.shape[1] - 1)[..., None, None, None, None, :]
         stored = repeat_shared_kv_heads(q, stored)
-        copies = stored[0].shape[heads_axis] // grid.kv_heads
-        grid = replace(
-            grid, kv_heads=grid.kv_heads * copies, group=grid.group // copies, copies=copies
-        )
+        more = stored[0].shape[heads_axis] // grid.kv_heads
+        kv_heads, copies = grid.kv_heads * more, copies * more
+        grid = replace(grid, kv_heads=kv_heads, group=grid.heads // kv_heads, copies=copies)
         new_axes = range(heads_axis + 1, heads_axis + (3 if table is None else 4))
         k, v, k_scale, v_scale = jax.tree.map(lambda x: lax.expand_dims(x, new_axes), stored)
         unplaced = self.q_offset is None and grid.q_len != grid.k_len

@@ -24,8 +24,8 @@ class Part(NamedTuple):
 
     call: Call
     restore: Callable[[Array], Array] = lambda x: x  # a result per query, to the whole call's grid
-    # The other way. It may take `jnp.pad`'s mode, for the queries that only fill the last block.
-    regroup: Callable[..., Array] = lambda x, mode=None: x
+    # The other way. With `zeros`, those are what the queries get that only fill the last block.
+    regroup: Callable[..., Array] = lambda x, zeros=False: x
 
 
 def has_selected(call: Call) -> bool:
@@ -80,11 +80,13 @@ def _gathered(call: Call, selected: Selected) -> Part:
         """From [..., group, blocks, queries, ...] to a grid with the blocks as its kv_heads."""
         return x.swapaxes(axis - 1, axis) if heads_as_rows else jnp.expand_dims(x, axis + 1)
 
-    def regroup(x: Any, mode: str = "edge") -> Array:
+    def regroup(x: Any, zeros: bool = False) -> Array:
         if x.shape[axis] == 1:
             return place(jnp.expand_dims(x, axis))
         if spare := count * size - q_len:  # copies of the last query, which read no other keys
-            x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)], mode=mode)
+            last = lax.slice_in_dim(x, q_len - 1, q_len, axis=axis)
+            filler = jnp.zeros_like(last) if zeros else last
+            x = jnp.concatenate([x, jnp.repeat(filler, spare, axis)], axis)
         return place(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
 
     def restore(x: Array) -> Array:

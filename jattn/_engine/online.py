@@ -18,7 +18,7 @@ from jattn._engine.kernel import GradientShape, Kernel
 from jattn._engine.key_list import split
 from jattn._engine.loops import Loops
 from jattn._engine.primitive import Arrays, Result, Sweep
-from jattn._engine.rows import Rows, finish, finite, merge, nonzero, normalize, row_tangents, stack
+from jattn._engine.rows import Rows, finish, finite, merge, nonzero, normalize, row_tangents
 from jattn._engine.search import searched_plan
 from jattn._engine.shared_keys import fold_sharers
 from jattn._engine.tile_sum import TileSum
@@ -63,7 +63,7 @@ class Tiled:
 
     def _merged_rows(self, call: Call) -> Rows:
         parts = [jax.tree.map(x.restore, self._rows_of_part(x.call)) for x in split(call)]
-        return parts[0] if len(parts) == 1 else merge(stack(*parts))
+        return parts[0] if len(parts) == 1 else merge(*parts)
 
     def _rows_of_part(self, call: Call) -> Rows:
         arrays, tree = jax.tree.flatten(call)

@@ -20,7 +20,7 @@ from jattn._core.squeezed import Squeezed
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.online import Tiled
-from jattn._engine.rows import Rows, finish, merge, row_tangents, stack
+from jattn._engine.rows import Rows, finish, merge, row_tangents
 from jattn.masks._kinds import Dense, depends_on_position, intersect
 
 _SHORTEST_RUN = 128  # tiles hold no more keys than a run, and narrower ones are slow
@@ -89,7 +89,7 @@ class Split:
         @jax.custom_jvp
         def rows(*arrays: Array) -> Rows:
             def add(rows: Rows, step: Array) -> tuple[Rows, None]:
-                return merge(stack(rows, backend.rows(chunk(inputs, step)))), None
+                return merge(rows, backend.rows(chunk(inputs, step))), None
 
             call, inputs = tree.unflatten(arrays), [Squeezed(x) for x in arrays]
             shape = call.q.shape[:-1]

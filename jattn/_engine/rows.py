@@ -1,5 +1,6 @@
 """Each query's attention over some keys, in a form that more keys can be added to."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -27,18 +28,17 @@ def normalize(sums: Rows) -> Rows:
     return Rows(output, finite(sums.peak), sums.total)
 
 
-def merge(parts: Rows) -> Rows:
-    """Attention over several disjoint sets of keys, from theirs, stacked along a first axis."""
-    empty = parts.total == 0
-    peaks = jnp.where(empty, -jnp.inf, parts.peak)
+def merge(*parts: Rows) -> Rows:
+    """Attention over several disjoint sets of keys, from attention over each."""
+    totals = jnp.stack([each.total for each in parts])
+    peaks = jnp.where(totals == 0, -jnp.inf, jnp.stack([each.peak for each in parts]))
     peak = finite(peaks.max(0))
-    shares = parts.total * jnp.exp(peaks - peak[None])
-    outputs = jnp.where(empty[..., None], 0, parts.output).astype(shares.dtype)
-    return normalize(Rows((shares[..., None] * outputs).sum(0), peak, shares.sum(0)))
-
-
-def stack(*parts: Rows) -> Rows:
-    return jax.tree.map(lambda *xs: jnp.stack(xs), *parts)
+    shares = totals * jnp.exp(peaks - peak[None])
+    terms = (
+        share[..., None] * jnp.where(each.total[..., None] == 0, 0, each.output).astype(share.dtype)
+        for share, each in zip(shares, parts, strict=True)
+    )
+    return normalize(Rows(functools.reduce(jnp.add, terms), peak, shares.sum(0)))
 
 
 def log_sum_exp(rows: Rows) -> Array:

@@ -72,7 +72,7 @@ def _of_part(
     sizes, names = request.replace(map_row=None), tuple(results)
     sweep = _Summarize(tree, tuple(results.values()), backend.choose_tile, names, sizes, backend)
     # A total of 0 keeps the queries that only fill a block out of the sums.
-    given = part.regroup(peak), part.regroup(total, "constant"), part.regroup(request.map_row)
+    given = part.regroup(peak), part.regroup(total, zeros=True), part.regroup(request.map_row)
     found = dict(zip(names, sweep.with_kernels()(*arrays, *given), strict=True))
     mass, cells = found.pop("key_mass"), found.pop("weight_map")
     return jax.tree.map(part.restore, found) | {

@@ -50,7 +50,7 @@ def forward(interpret: bool, call: Call) -> Rows:
     given = Given([q], keys, inputs, plan.streamed_blocks(name, call, blocks), maybe_nan_keys)
     (output,), (peak, total) = launch(spec, given, interpret)
     if splits > 1:
-        output, peak, total = merge(Rows(output, peak, total))
+        output, peak, total = merge(*map(Rows, output, peak, total))
     shape = (*call.shape[:-1], 1)
     return Rows(
         output.reshape(*shape, output.shape[-1]), finite(peak).reshape(shape), total.reshape(shape)
