@@ -219,25 +219,26 @@ def test_a_trace_steps_through_its_stages(show, trace, large, monkeypatch):
 
 
 def test_a_long_text_is_merged_and_zooming_shows_single_weights(show):
-    length, back = 3000, 700
+    length, back = 12000, 9700
     keys = np.maximum(np.arange(length) - back, 0)
-    weight_map = np.zeros((1, 100, 100))
-    np.add.at(weight_map[0], (np.arange(length) // 30, keys // 30), 1 / 30)
+    weight_map = np.zeros((1, 40, 40))
+    np.add.at(weight_map[0], (np.arange(length) // 300, keys // 300), 1 / 300)
     zeros, mass = np.zeros((1, length)), np.bincount(keys, minlength=length)[None]
     statistics = jattn.Statistics(
         zeros, zeros, mass, keys[None, :, None], zeros[..., None] + 1, weight_map
     )
     tab = show(plot.explore(statistics, queries=[f" w{index}" for index in range(length)]))
-    expect(tab.locator("#merged")).to_contain_text("each sums 30 keys and averages 30 queries")
-    assert tooltip(tab, 0.105, 0.005).endswith("queries 300–329 on keys 0–29: 1.00")  # noqa: RUF001
+    expect(tab.locator("#merged")).to_contain_text("each sums 300 keys and averages 300 queries")
+    expect(token(tab, length - 1)).to_be_in_viewport()
+    assert tooltip(tab, 0.04, 0.01).endswith("queries 300–599 on keys 0–299: 1.00")  # noqa: RUF001
     tab.locator("h1").hover()
     assert table(tab) == [("␣w2299", 2299, 1)]
     tab.locator("#readout button").click()
     expect(token(tab, 2299)).to_be_in_viewport()
-    for _ in range(9):
+    for _ in range(11):
         tab.get_by_label("Zoom in").click()
     first_query, _, first_key, _ = in_view(tab)
-    assert first_query > 2990 and first_key > 2290
+    assert first_query > 11990 and first_key > 2290
     (across,) = [x for x in np.arange(0.04, 1, 1 / 6) if color(tab, 0.55, x) == HIGHEST]
     query, key, weight, _ = tooltip(tab, 0.55, across).splitlines()
     assert int(query.split()[1]) - int(key.split()[1]) == back and weight == "weight: 1.00"

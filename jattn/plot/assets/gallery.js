@@ -77,9 +77,10 @@ export class Gallery {
     // A head whose measure is NaN comes first: it is the one to look at.
     const rank = ({ measures }) => (measures[measure] === null ? -1e9 : sign * measures[measure]);
     this.order = measure ? heads.toSorted((a, b) => rank(a) - rank(b)) : heads;
+    const layerClass = data.layers.length > 1 ? "layer" : "layer flowing";
     const groups = measure
-      ? [element("div", "layer sorted")]
-      : data.layers.map(({ name }) => element("div", "layer", element("h2", "", name)));
+      ? [element("div", "layer flowing")]
+      : data.layers.map(({ name }) => element("div", layerClass, element("h2", "", name)));
     for (const head of this.order) {
       const button = this.buttons.get(head);
       const caption = measure || data.layers.length === 1 ? [element("b", "", head.shortName)] : [];

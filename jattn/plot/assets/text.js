@@ -93,8 +93,11 @@ export class TokenText {
   }
 
   reveal(position) {
-    const scroll = () => scrollWithin(this.container, this.spans[position]);
-    scroll();
-    requestAnimationFrame(scroll); // the passages that came into view now have their real height
+    // Until it is laid out, a passage has a guessed height, and the scroll would miss.
+    const passage = this.spans[position].parentElement;
+    for (const each of [passage.previousSibling, passage, passage.nextSibling]) {
+      each?.style.setProperty("content-visibility", "visible");
+    }
+    scrollWithin(this.container, this.spans[position]);
   }
 }
