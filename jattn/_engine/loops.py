@@ -90,7 +90,7 @@ class Loops:
         slots = tile.along(-1)
         if call.key_list is not None:
             size = call.key_list.size
-            block = tile.look_up(restore(call.key_list.blocks), slots // size)
+            block = tile.gather(restore(call.key_list.blocks), 0, slots // size)
             slots = block * size + slots % size
             listed = Dense((block >= 0) & (slots >= 0) & (slots < self.grid[-1]))
             slots = jnp.clip(slots, 0, self.grid[-1] - 1)
@@ -109,14 +109,9 @@ class Loops:
 def _from_pages(call: Call, tile: Tile, slots: Array) -> dict[str, Array]:
     assert call.page_table is not None
     size = restore(call.k).shape[-2]
-    pages = tile.look_up(restore(call.page_table), slots // size)
-
-    def gather(pool: Array) -> Array:
-        return pool.at[*tile.rows(pool), 0, pages, slots % size].get(mode="promise_in_bounds")
-
-    return {
-        name: jax.tree.map(lambda x: gather(restore(x)), getattr(call, name)) for name in STORED
-    }
+    pages = tile.gather(restore(call.page_table), 0, slots // size)
+    pools = {name: getattr(call, name) for name in STORED}
+    return jax.tree.map(lambda x: tile.gather(restore(x), 0, pages, slots % size), pools)
 
 
 def _repeat(count: int, step: Callable[[Array, State], State], state: State) -> State:

@@ -1,7 +1,8 @@
 """Cut arrays on the grid into tiles."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +59,7 @@ class Tile:
         def one(x: Array | Squeezed) -> Array:
             x = restore(x)
             if self._gathers(x):
-                return x.at[*self.rows(x), self.slots].get(mode="promise_in_bounds")
+                return self.gather(x, self.slots)
             starts, sizes = self._window(x)
             return x if tuple(sizes) == x.shape else lax.dynamic_slice(x, starts, sizes)
 
@@ -66,7 +67,11 @@ class Tile:
 
     def add(self, x: Array, part: Array) -> Array:
         if self._gathers(x):
-            return x.at[*self.rows(x), self.slots].add(part.astype(x.dtype))
+
+            def scatter(x: Array, slots: Array, part: Array) -> Array:
+                return x.at[*self.rows(x), slots].add(part.astype(x.dtype))
+
+            return self._per_head(scatter, x, self.slots, part)
         return self.put(x, self.cut(x) + part.astype(x.dtype))
 
     def put(self, x: Array, part: Array) -> Array:
@@ -83,9 +88,22 @@ class Tile:
         """Indices into all of x's axes before the keys', for a gather."""
         return [self.along(i) if x.shape[i] > 1 else 0 for i in range(len(self.index) - 1)]
 
-    def look_up(self, table: Array, entries: Array) -> Array:
-        """Some entries of this tile's rows of a table, [..., 1, n], that does not vary by key."""
-        return table.at[*self.rows(table), 0, entries].get(mode="promise_in_bounds")
+    def gather(self, x: Array, *indices: Any) -> Array:
+        """From this tile's rows of x, by indices into the keys' axis and those after it."""
+
+        def get(x: Array, *indices: Array) -> Array:
+            return x.at[*self.rows(x), *indices].get(mode="promise_in_bounds")
+
+        rank = len(self.index)
+        arrays = (jnp.full((1,) * rank, i, jnp.int32) if isinstance(i, int) else i for i in indices)
+        return self._per_head(get, x, *arrays)
+
+    def _per_head(self, fn: Callable[..., Array], x: Array, *others: Any) -> Array:
+        """Maps over the examples and heads that the tile spans, so that XLA can shard them."""
+        for axis, size in enumerate(self.tiling.tile[:-2]):
+            if x.shape[axis] == size > 1:
+                fn = functools.partial(_map_axis, fn, axis)
+        return fn(x, *others)
 
     def is_moved_back(self) -> Array:
         ragged = (axis for axis in (-2, -1) if self.tiling.ragged(axis))
@@ -113,6 +131,17 @@ class Tile:
             if x.shape[axis] > tile[axis]:
                 starts[axis], sizes[axis] = self._start(axis), tile[axis]
         return starts, sizes
+
+
+def _map_axis(fn: Callable[..., Array], axis: int, *arrays: Array) -> Array:
+    """`jax.vmap`, under which the axis stays in place with size 1."""
+    axes = [axis if x.shape[axis] > 1 else None for x in arrays]
+
+    def one(*arrays: Array) -> Array:
+        pairs = zip(arrays, axes, strict=True)
+        return fn(*(x if at is None else jnp.expand_dims(x, at) for x, at in pairs)).squeeze(axis)
+
+    return jax.vmap(one, axes, axis)(*arrays)
 
 
 def unravel(number: Array, counts: Shape) -> Index:
