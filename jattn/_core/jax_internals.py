@@ -131,7 +131,7 @@ def all_constants(trace: Any) -> list[Any]:
     """The arrays and integers that a trace holds, and those of the functions that it calls."""
     inner = list(equations(trace))
     arrays = [x for each in (trace, *map(called_trace, inner)) for x in constants_of(each)]
-    literals = (x for each in inner for x in each.invars if isinstance(x, Literal))
+    literals: list[Any] = [x for each in inner for x in each.invars if isinstance(x, Literal)]
     integers = (x for x in literals if jax.dtypes.issubdtype(x.aval.dtype, np.integer))
     return arrays + [np.asarray(x.val, x.aval.dtype) for x in integers]
 

@@ -117,7 +117,7 @@ class Kernel:
         if others := {leaves[i][0][0].name for i in differentiated} - {*self.gradients}:
             return f"it has no gradient for {min(others)}"
         shapes = [i in differentiated and GradientShape(x.shape) for i, (_, x) in enumerate(leaves)]
-        return self.backward_limits(call, tree.unflatten(shapes))
+        return self.backward_limits(call, jax.tree.unflatten(tree, shapes))
 
     def runs_on(self, platform: str) -> bool:
         return self.platform in (None, platform)

@@ -1,5 +1,6 @@
 """The mask that lists, for each block of queries, the blocks of keys that it reads."""
 
+import functools
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -8,7 +9,7 @@ from flax import struct
 from jax import Array
 
 from jattn._core.checks import concrete
-from jattn._core.grid import Grid, Positions, batch_axes
+from jattn._core.grid import Grid, Positions, batch_axes, map_axes
 from jattn.masks._kinds import Mask
 
 
@@ -44,8 +45,9 @@ class Selected(Mask):
 
     def of_rows(self, rows: Array) -> Array:
         """[..., len(rows), 1, n]: the indices that serve the queries with these rows."""
-        indices = self.indices[..., 0, 0, :, :]
-        return jnp.take_along_axis(indices, rows, -2, mode="clip")[..., None, :]
+        # A kernel traces this for one score, with no grid axes at all.
+        take = functools.partial(jnp.take, axis=0, mode="clip")
+        return map_axes(take, rows.ndim)(self.indices, rows)
 
     def allows(self, positions: Positions) -> Array:
         assert self.rows is not None and self.blocks is not None

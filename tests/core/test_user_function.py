@@ -123,8 +123,7 @@ def test_with_x64_a_float32_call_gets_a_float32_score():
             oracle.assert_close(output, wanted, dtype)
 
 
-@pytest.mark.parametrize("backend", ["auto", "small-tiles", "reference"])
-def test_a_custom_vjp_works_and_is_traced_at_the_call(backend):
+def identity_with_a_changing_slope():
     state = {"slope": 2.0}
 
     @jax.custom_vjp
@@ -132,6 +131,12 @@ def test_a_custom_vjp_works_and_is_traced_at_the_call(backend):
         return x
 
     same.defvjp(lambda x: (x, None), lambda _, dy: (state["slope"] * dy,))
+    return state, same
+
+
+@pytest.mark.parametrize("backend", ["auto", "small-tiles", "reference"])
+def test_a_custom_vjp_works_and_is_traced_at_the_call(backend):
+    state, same = identity_with_a_changing_slope()
 
     def attend(q):
         modifier = scores.from_fn(
@@ -164,13 +169,7 @@ def test_functions_may_return_a_constant(backend):
 
 
 def test_a_custom_vjp_compiles_once_until_its_rule_changes(compilations):
-    state = {"slope": 2.0}
-
-    @jax.custom_vjp
-    def same(x):
-        return x
-
-    same.defvjp(lambda x: (x, None), lambda _, dy: (state["slope"] * dy,))
+    state, same = identity_with_a_changing_slope()
     for slope, compiles in (7.0, True), (7.0, False), (7.0, False), (8.0, True):
         state["slope"] = slope
         compilations.clear()

@@ -28,7 +28,8 @@ class Formula:
     def __init__(self, call: Call, extras: dict[str, Array] | None = None, *, slope: bool = False):
         self._leaves, tree = jax.tree.flatten((call, extras or {}))
         splitter = Splitter(call.shape, lacks)
-        arrays = tree.unflatten([splitter.array(i, x) for i, x in enumerate(self._leaves)])
+        values = [splitter.array(i, x) for i, x in enumerate(self._leaves)]
+        arrays = jax.tree.unflatten(tree, values)
         one_score = functools.partial(_one_score, slope=slope)
         score = splitter.supplied("score", jnp.float32)
         self.results: dict[str, Value] = splitter.call(one_score, score, *arrays)

@@ -79,7 +79,8 @@ def _derivatives(
     leaves, tree = jax.tree.flatten(call)
 
     def of_leaves(changed: dict[int, Array]) -> Array:
-        return tree.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]).modified(score)
+        moved = [changed.get(i, x) for i, x in enumerate(leaves)]
+        return jax.tree.unflatten(tree, moved).modified(score)
 
     try:
         (d_product,) = jax.vjp(call.modified, score)[1](d_score)
@@ -98,7 +99,8 @@ def _translate(
     splitter.has_query_blocks = like.key_list is not None
     call = tree.unflatten([splitter.array(i, x) for i, x in enumerate(types)])
     if by_distance:
-        splitter.distances = DistanceFinder(*call.positions[1:], like.known_offset)
+        positions = call.positions
+        splitter.distances = DistanceFinder(positions.query, positions.key, like.known_offset)
     score = splitter.supplied("score", jnp.float32)
     key = splitter.supplied("key", jnp.int32, "array") if like.in_order else call.positions.key
 

@@ -27,7 +27,8 @@ def rewrite(value: Value) -> Callable[..., Array] | None:
     if name in _REDUCTIONS:
         return functools.partial(_reduce, _REDUCTIONS[name], params["axes"])
     if name == "dot_general" and not any(params["dimension_numbers"][1]):
-        return functools.partial(_dot, *params["dimension_numbers"][0], value.dtype)
+        left, right = params["dimension_numbers"][0]
+        return functools.partial(_dot, left, right, value.dtype)
     if name == "select_n" and (dtypes[0] != jnp.bool_ or len(dtypes) == 2):
         return _select_n
     if name == "round" and params["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO:

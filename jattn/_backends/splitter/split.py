@@ -58,7 +58,8 @@ class Splitter:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             types = jax.tree.map(type_of, inputs)
             trace, results = jax.make_jaxpr(function, return_shape=True)(*types)
-        return jax.tree.structure(results).unflatten(self._run(trace, jax.tree.leaves(inputs)))
+        values = self._run(trace, jax.tree.leaves(inputs))
+        return jax.tree.unflatten(jax.tree.structure(results), values)
 
     def _run(self, trace: Any, inputs: Sequence[Value]) -> list[Value]:
         jaxpr = jaxpr_of(trace)
