@@ -82,16 +82,11 @@ class Transformer(nn.Module):
 
 
 def empty_caches(config: Config, batch: int, capacity: int) -> list[jattn.KVCache]:
-    return [
-        jattn.KVCache.create(
-            batch=batch,
-            capacity=capacity,
-            num_kv_heads=config.num_heads,
-            d_k=config.head_width,
-            dtype=jnp.dtype(config.dtype),
-        )
-        for _ in range(config.num_layers)
-    ]
+    heads, d_k, dtype = config.num_heads, config.head_width, jnp.dtype(config.dtype)
+    cache = jattn.KVCache.create(
+        batch=batch, capacity=capacity, num_kv_heads=heads, d_k=d_k, dtype=dtype
+    )
+    return [cache] * config.num_layers
 
 
 def attention_backend(config: Config) -> str:

@@ -88,6 +88,7 @@ def set_aside_after(folder: Path, step: int) -> None:
 
 def _save(folder: Path, step: int, state: Any) -> None:
     item = ocp.args.StandardSave({"state": state, "checksum": _checksum(state)})
+    folder.mkdir(exist_ok=True)  # Orbax 0.12.0 cannot, when it runs in one process of several.
     with _manager(folder, writing=True) as manager:
         manager.save(step, args=item, force=True)
 
@@ -114,7 +115,7 @@ def _manager(folder: Path, writing: bool = False) -> Iterator[ocp.CheckpointMana
     alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
     options = ocp.CheckpointManagerOptions(
         max_to_keep=KEPT,
-        create=writing,
+        create=False,
         cleanup_tmp_directories=writing,
         enable_async_checkpointing=False,
         lightweight_initialize=True,  # lists by name alone, so damaged checkpoints are listed too
