@@ -100,6 +100,8 @@ def _one_query_limits(call: Call) -> str | None:
         return "for a single query it takes only causal and lengths masks, and no bias"
     if not call.in_order:
         return "for a single query it needs the keys in order, which a rolling cache does not keep"
+    if call.stacked_at is not None:
+        return "for a single query it would read some keys of every layer in a stack of caches"
     if not call.k.shape[:-5] == call.v.shape[:-5] == call.shape[:-4]:
         return "for a single query it would copy keys and values that the examples share"
     return None
@@ -167,16 +169,10 @@ def _is_square(call: Call) -> bool:
     return call.aligned and call.shape[-2] == call.shape[-1]
 
 
-def _readable(call: Call) -> Array:
-    mask = call.readable()
-    assert mask is not None
-    return mask.allows(call.positions)
-
-
 def _array_shape(call: Call) -> tuple[int, int, int, int]:
     """[examples or 1, heads or 1, q_len, k_len], padded as cuDNN's backward pass needs."""
     *batch, kv_heads, group, q_len, k_len = call.shape
-    own = jax.eval_shape(_readable, call).shape
+    own = jax.eval_shape(Call.allowed, call).shape
     return (
         math.prod(batch) if math.prod(own[:-4]) > 1 else 1,
         kv_heads * group if math.prod(own[-4:-2]) > 1 else 1,
@@ -239,7 +235,8 @@ def _one_query(call: Call) -> Array:
 
 def _with_array(call: Call) -> Array:
     examples, heads, q_len, k_len = _array_shape(call)
-    allowed = _readable(call)
+    allowed = call.allowed()
+    assert allowed is not None
     reads = allowed.any(-1, keepdims=True)
     batch = call.shape[:-4] if examples > 1 else (1,) * (call.positions.rank - 4)
     shape = (*batch, *(call.shape[-4:-2] if heads > 1 else (1, 1)), *call.shape[-2:])

@@ -24,7 +24,7 @@ from jattn._core.jax_internals import (
 )
 from jattn._core.varying import match_varying_axes
 from jattn._engine import sharding, whole_rows
-from jattn._engine.call import Backend, Call
+from jattn._engine.call import CHECKPOINT_NAME, Backend, Call
 from jattn._engine.device import Device, target
 from jattn._engine.kernel import Takes
 from jattn._engine.residuals import SplitVjp, inputs_of
@@ -203,7 +203,8 @@ def _jvp(arrays: Arrays, tangents: Sequence[Any], step: _Pass, traced: Any) -> t
         saved = step.bind(arrays)[1:] if step.role == "forward" else []
     else:
         # Named, so that `save_only_these_names("jattn")` spares running the forward kernel again.
-        output, *saved = checkpoint_name(replace(step, role="forward").bind(arrays), "jattn")
+        results = replace(step, role="forward").bind(arrays)
+        output, *saved = checkpoint_name(results, CHECKPOINT_NAME)
         tangent = replace(step, role="tangent", saved=len(saved), differentiated=tuple(linear))
         (d_output,) = tangent.bind([*arrays, *saved, *linear.values()])
     saved = saved if step.role == "forward" else []

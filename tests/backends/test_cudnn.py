@@ -303,6 +303,20 @@ def test_a_clean_cache_is_decoded_by_the_kernel_alone(monkeypatch):
 
 
 @pytest.mark.usefixtures("cudnn_lowering")
+@pytest.mark.parametrize(
+    ("kind", "layer", "reason"),
+    [({"batch": (3, 2)}, 1, "every layer"), ({"batch": 2, "window": 5}, None, "only causal")],
+)
+def test_it_refuses_a_step_on_a_stacked_or_rolling_cache(kind, layer, reason):
+    def step(q):
+        cache = jattn.KVCache.create(**kind, capacity=12, num_kv_heads=4, d_k=8, dtype=q.dtype)
+        return jattn.decode(q, q, q, cache, layer=layer, backend="cudnn")
+
+    with pytest.raises(ValueError, match=reason):
+        jax.eval_shape(step, Q[:, :, :1])
+
+
+@pytest.mark.usefixtures("cudnn_lowering")
 def test_single_queries_that_share_their_keys_do_not_copy_them():
     assert "would copy" in jattn.explain(Q[:, :, :1], K[:1], V[:1]).reasons["cudnn"]
     mapped = jax.jit(jax.vmap(lambda q: jattn.attention(q, K, V)))

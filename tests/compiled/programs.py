@@ -1,6 +1,7 @@
 """What the tests compile. These run in another process."""
 
 import functools
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import ShapeDtypeStruct as Type
 import jattn
 from jattn import masks, scores
 from tests.support import functions, gpus
+from tests.support.pages import ROOT
 from train import steps
 from train.config import Config
 from train.tasks import make_task
@@ -81,37 +83,16 @@ def attention(
         return gpus.compile_for(mesh, both if backward else attend, *gpus.placed(mesh, P(), types))
 
 
-def explanation(gpu):
-    q = Type((2, 8, 2048, 128), "bfloat16")
-    with jax.sharding.use_abstract_mesh(gpus.mesh(gpu).abstract_mesh):
-        return jattn.explain(q, q, q, score_mod=scores.soft_cap(30.0))
-
-
-def _layer():
-    layer = jattn.MultiHeadAttention(
-        num_heads=8, num_kv_heads=4, rope=jattn.Rope("half"), dtype=jnp.bfloat16, backend="mosaic"
-    )
-    x = Type((8, 1024, 512), "bfloat16")
-    return layer, x, jax.eval_shape(layer.clone(backend="auto").init, jax.random.key(0), x)
-
-
 def decoding_step():
-    (layer, x, params), mesh = _layer(), gpus.mesh()
-    sizes = {"batch": 8, "capacity": 2**15, "num_kv_heads": 4, "d_k": 64, "dtype": jnp.bfloat16}
-    cache = jax.eval_shape(functools.partial(jattn.KVCache.create, **sizes))
-    arguments = gpus.placed(mesh, P(), (params, Type((8, 1, 512), x.dtype), cache))
+    sizes = {"num_kv_heads": 4, "d_k": 64, "dtype": jnp.bfloat16}
+    layer = jattn.MultiHeadAttention(
+        num_heads=8, rope=jattn.Rope("half"), backend="mosaic", **sizes
+    )
+    x, mesh = Type((8, 1, 512), "bfloat16"), gpus.mesh()
+    params = jax.eval_shape(layer.clone(backend="auto").init, jax.random.key(0), x)
+    cache = jax.eval_shape(lambda: jattn.KVCache.create(batch=8, capacity=2**15, **sizes))
+    arguments = gpus.placed(mesh, P(), (params, x, cache))
     return gpus.compile_for(mesh, functools.partial(layer.apply, method="decode"), *arguments)
-
-
-def sharded_layer(kind):
-    (layer, x, params), mesh = _layer(), gpus.mesh(kind=kind, data=4)
-
-    def loss(params, x, ids):
-        y = layer.apply(params, x, mask=masks.causal() & masks.segments(ids))
-        return jnp.square(y.astype(jnp.float32)).sum()
-
-    batch = gpus.placed(mesh, P("data"), (x, Type(x.shape[:2], "int32")))
-    return gpus.compile_for(mesh, jax.grad(loss), gpus.placed(mesh, P(), params), *batch)
 
 
 def sharded_heads(kind):
@@ -125,9 +106,10 @@ def sharded_heads(kind):
     return gpus.compile_for(mesh, jax.grad(loss, (0, 1, 2)), *qkv)
 
 
-def training_step():
-    sizes = {"d_model": 128, "num_heads": 2, "num_layers": 1, "batch_size": 8, "length": 128}
-    config, mesh = Config(dtype="bfloat16", backend="mosaic", **sizes), gpus.mesh(batch=4)
+def training_step(gpu="H100", devices=4, **settings):
+    """Of configs/accelerator.toml. Its layers are all alike, so one will do."""
+    shipped = tomllib.loads((ROOT / "configs" / "accelerator.toml").read_text())
+    config, mesh = Config(**shipped | {"num_layers": 1} | settings), gpus.mesh(gpu, batch=devices)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         state = gpus.placed(mesh, P(), steps.initial_state.eval_shape(config))
     batch = gpus.placed(mesh, P("batch"), make_task(config).training_batch(1))

@@ -36,19 +36,19 @@ def test_each_of_four_gpus_calls_it_on_its_own_share(apart, kind):
     assert not re.search("all-gather|all-to-all|collective-permute", text)
 
 
-def decoding_step(layers, batch, capacity):
+def decoding_step(batch, capacity):
     """Of the layer, with 32 heads on 8, and the cache's size in bytes."""
     layer = jattn.MultiHeadAttention(num_heads=32, num_kv_heads=8, d_k=128, dtype="bfloat16")
     x = jax.ShapeDtypeStruct((batch, 1, 64), "bfloat16")
     params = jax.eval_shape(layer.init, jax.random.key(0), x)
     sizes = {"capacity": capacity, "num_kv_heads": 8, "d_k": 128, "dtype": "bfloat16"}
-    cache = jax.eval_shape(lambda: jattn.KVCache.create(batch=(*layers, batch), **sizes))
+    cache = jax.eval_shape(lambda: jattn.KVCache.create(batch=batch, **sizes))
 
-    def step(params, x, cache, index):
-        return layer.apply(params, x, cache, layer=index if layers else None, method="decode")
+    def step(params, x, cache):
+        return layer.apply(params, x, cache, method="decode")
 
     mesh = gpus.mesh("A100")
-    arguments = gpus.placed(mesh, P(), (params, x, cache, jax.ShapeDtypeStruct((), "int32")))
+    arguments = gpus.placed(mesh, P(), (params, x, cache))
     with pytest.MonkeyPatch.context() as patch, jax.default_matmul_precision(None):
         pretend_installed(patch)
         return gpus.compile_for(mesh, step, *arguments, donate=2), 4 * cache.k.size
@@ -56,6 +56,6 @@ def decoding_step(layers, batch, capacity):
 
 @pytest.mark.parametrize(("batch", "capacity"), [(8, 8192), (3, 8191)])
 def test_a_decoding_step_gives_it_the_cache_without_a_copy(apart, batch, capacity):
-    report, cache_bytes = apart(decoding_step, (), batch, capacity)
+    report, cache_bytes = apart(decoding_step, batch, capacity)
     assert report.hlo.count('target="__cudnn$fmha') == 1
     assert report.temporary_bytes < cache_bytes / 10

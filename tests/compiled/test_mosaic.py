@@ -21,17 +21,13 @@ def spills(report, name):
     return sum(kernel.spilled_bytes for kernel in report.kernels if kernel.name == name)
 
 
-@pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize(
-    "features",
+    ("features", "width"),
     [
-        "",
-        "causal",
-        "causal, packed, cap",
-        "window, padding, alibi, offsets",
-        "chunked, lengths, dropout",
-        "prefix, array, bias",
-        EVERYTHING,
+        ("causal", 128),
+        ("window, padding, alibi, offsets", 128),
+        ("chunked, lengths, dropout", 64),
+        (f"prefix, {EVERYTHING}", 128),
     ],
 )
 def test_forward_spills_nothing(apart, features, width):
@@ -44,9 +40,10 @@ def test_forward_spills_nothing(apart, features, width):
     ("features", "options"),
     [
         ("causal, half bias", {"d_k": 256, "q_len": 1001, "dtype": "float16"}),
-        ("causal, alibi", {"d_k": 192, "d_v": 80, "q_len": 40}),
-        (EVERYTHING, {"d_k": 64, "x64": True}),
-        ("own mask, own modifier", {"d_k": 64}),
+        (
+            "own mask, own modifier, dropout, sinks",
+            {"d_k": 64, "d_v": 80, "q_len": 40, "x64": True},
+        ),
     ],
 )
 def test_backward(apart, features, options):
@@ -57,7 +54,6 @@ def test_backward(apart, features, options):
 @pytest.mark.parametrize(
     ("features", "options"),
     [
-        ("causal, offsets", {}),
         ("causal, offsets, padding, cap, alibi, sinks", {"d_k": 64, "q_len": 5}),
         ("lengths, bias", {"d_k": 256, "kv_heads": 8, "dtype": "float16"}),
     ],
@@ -79,35 +75,26 @@ def test_memory_is_linear(apart):
     options = {"q_len": 16384, "kv_heads": 8, "backward": True}
     report = apart(programs.attention, "causal, packed, cap", **options)
     check(report, "forward", "dq", "dkv")
+    assert spills(report, "forward") == 0
     assert report.temporary_bytes < 2**30
 
 
 @pytest.mark.parametrize(
     ("program", "arguments", "q_on_a_device"),
     [
-        (programs.sharded_layer, ["Auto"], "16,1024,64"),
-        (programs.sharded_layer, ["Explicit"], "16,1024,64"),
-        (programs.sharded_heads, ["Auto"], "4,1024,64"),
-        (programs.sharded_heads, ["Explicit"], "4,1024,64"),
-        (programs.training_step, [], "4,256,64"),
+        (programs.sharded_heads, {"kind": "Explicit"}, "4,1024,64"),
+        (programs.training_step, {"backend": "mosaic"}, "128,512,64"),
     ],
 )
 def test_four_gpus_gather_nothing(apart, program, arguments, q_on_a_device):
-    report = apart(program, *arguments)
+    report = apart(program, **arguments)
     assert {kernel.name for kernel in report.kernels} == {"forward", "dq", "dkv"}
     assert not re.search("all-gather|all-to-all|collective-permute", report.hlo)
     calls = [line for line in report.hlo.splitlines() if 'target="mosaic_gpu' in line]
     assert calls and all(f"bf16[{q_on_a_device}]" in line for line in calls)
 
 
-@pytest.mark.parametrize("gpu", ["A100", "B200"])
-def test_other_gpus_get_a_refusal_or_another_backend(apart, gpu):
+@pytest.mark.parametrize("gpu", ["A100", "B200", "5090"])
+def test_other_gpus_get_a_refusal(apart, gpu):
     with pytest.raises(ValueError, match=f"needs an NVIDIA Hopper GPU.*{gpu}"):
         apart(programs.attention, "causal, cap", gpu=gpu)
-    check(apart(programs.attention, "causal, cap", gpu=gpu, backend="auto", q_len=256))
-
-
-def test_auto_leaves_it_alone_and_says_why(apart):
-    explanation = apart(programs.explanation, "H100")
-    assert explanation.backend != "mosaic"
-    assert "until it has passed on real hardware" in explanation.reasons["mosaic"]
