@@ -62,8 +62,8 @@ def _decoding_keys(call: Call, heads: int) -> int:
     *leading, group, q_len, _ = call.shape
     stored = sum(x.size * x.dtype.itemsize for x in (call.k, call.v)) * heads // group
     stored //= math.prod(leading)  # of one layer, in a stack
-    floats = 5 * heads * q_len  # for each key: XLA keeps about five arrays of scores
-    if call.page_table is not None or not call.fused_products:  # and a copy of K or V
+    floats = 3 * heads * q_len  # for each key: XLA keeps up to three arrays of scores
+    if not call.fused_products:  # and a copy of K or V
         floats += heads // group * max(call.k.shape[-1], call.v.shape[-1])
     return max(stored // 12 // (4 * floats), 2 * _SMALLEST_SIDE)
 

@@ -1,6 +1,5 @@
 """What a backend is given, what it must offer, and the mathematics that all of them share."""
 
-import math
 from typing import Any, Protocol
 
 import jax
@@ -119,14 +118,10 @@ class Call(struct.PyTreeNode):
         wide = any(x.dtype == jnp.float64 for x in (self.q, self.k, self.v))
         return jnp.dtype(jnp.float64 if wide else jnp.float32)
 
-    def for_platform(self, platform: str) -> "Call":
+    def for_platform(self, platform: str, exported: bool) -> "Call":
         """An accelerator multiplies half precision as it is, and adds in float32."""
         is_algorithm = isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-        if (
-            platform == "cuda"
-            and math.prod(self.shape[-3:-1]) <= fused.MOST_ROWS
-            and not is_algorithm
-        ):
+        if platform == "cuda" and fused.suits(self.shape) and not (is_algorithm or exported):
             return self.replace(fused_products=True)
         stored = (self.k, self.v) if self.k_scale is None else ()
         (name, *others) = {x.dtype.name for x in (self.q, *stored)}
@@ -197,16 +192,16 @@ class Call(struct.PyTreeNode):
 
     def weigh_values(self, weights: Array) -> Array:
         """Dropout, then weights @ V, shaped like q but for its last axis."""
-        if self.dropout is not None:
-            weights = self.dropout.apply(weights, self.positions)
-        if self.v_scale is not None:
-            weights *= self.v_scale.astype(self.dtype)
-        v = self.v[..., 0, :, :].astype(self.dtype)
-        if self.fused_products:
-            return fused.weigh(weights, v)
+        weights, v = self.value_weights(weights), self.v[..., 0, :, :].astype(self.dtype)
         if self.precision in _HALF_PRODUCTS.values():  # their gradient is then half precision too
             weights = weights.astype(self.q.dtype).astype(self.dtype)
         return jnp.einsum("...qk,...kd->...qd", weights, v, precision=self.precision)[..., None, :]
+
+    def value_weights(self, weights: Array) -> Array:
+        """What each stored value is multiplied by."""
+        if self.dropout is not None:
+            weights = self.dropout.apply(weights, self.positions)
+        return weights if self.v_scale is None else weights * self.v_scale.astype(self.dtype)
 
 
 class Backend(Protocol):

@@ -5,9 +5,18 @@ and converts it on the way.
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
+from jax.experimental.layout import Layout, with_layout_constraint
 
-MOST_ROWS = 16  # queries for each key/value head; more need the GPU's matrix units
+from jattn._core.checks import Shape
+
+_MOST_ROWS = 16  # queries for each key/value head; more need the GPU's matrix units
+_FEW_KEYS = 512  # a copy of so few costs less than the steps that avoid it
+
+
+def suits(grid: Shape) -> bool:
+    *_, group, q_len, k_len = grid
+    return group * q_len <= _MOST_ROWS and k_len > _FEW_KEYS
 
 
 def products(q: Array, k: Array) -> Array:
@@ -15,9 +24,11 @@ def products(q: Array, k: Array) -> Array:
 
 
 def weigh(weights: Array, v: Array) -> Array:
-    """`weights @ v`, in which a weight of 0 cancels a NaN too."""
-    *leading, group, q_len, _ = weights.shape
-    # Row by row, side by side. Were V broadcast over the rows, XLA would transpose it in a copy.
-    rows = jnp.unstack(lax.collapse(weights, len(leading), len(leading) + 2)[..., None], axis=-3)
-    sums = jnp.concatenate([jnp.where(x == 0, 0, x * v[..., 0, :, :]) for x in rows], -1).sum(-2)
-    return sums.reshape(*sums.shape[:-1], group, q_len, 1, v.shape[-1])
+    """`weights @ v`, in which a weight of 0 cancels a NaN too. v is on the grid."""
+    weights, v = weights[..., None], _row_major(v.astype(weights.dtype))
+    return _row_major(jnp.where(weights == 0, 0, weights * v)).sum(-2, keepdims=True)
+
+
+def _row_major(x: Array) -> Array:
+    """Left to itself, XLA would transpose V in a copy, so as to sum along its last axis."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim))))

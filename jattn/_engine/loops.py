@@ -27,7 +27,6 @@ Visit = Callable[[Tile, Call, Array | None, State], State]
 """Takes a tile, the call cut to it, and the scores that may be read, or None for all."""
 Step = Callable[[Tile, State], State]
 
-_FEW_KEYS = 512  # with no more, choosing a strip would cost a GPU more than reading them all
 STRIPS = 4
 """On an accelerator, up to this many rows of tiles each become one wide tile, with no loop."""
 _WIDTHS = 1, 2, 4, 8  # of the strips that a step of decoding chooses from, in eighths of a tile
@@ -47,7 +46,7 @@ class Loops:
         masked, unmasked = (functools.partial(self._step, visit, x) for x in (True, False))
         count, plain = math.prod(tiling.counts), call.mask is None and call.bias is None
         decodes = call.fused_products and call.mask is not None and call.key_list is None
-        if count == 1 and not (decodes and self.grid[-1] > _FEW_KEYS):
+        if count == 1 and not decodes:
             return masked(tiling.tile_at(jnp.int32(0)), state)
         if plain or call.key_list is not None:
             return _repeat(count, lambda n, x: masked(tiling.tile_at(n), x), state)
@@ -80,7 +79,7 @@ class Loops:
             return _repeat(
                 len(known), lambda n, x: step(Tile(tiling, [*zeros, *index[n]]), x), state
             )
-        if call.fused_products and call.page_table is None:
+        if call.fused_products:
             return _strips_to_fit(call, tiling, step, state)
         plan = searched_plan(call, tiling.tile, self.platform)
         return _follow(plan, plan.cover != EMPTY, tiling, step, state)

@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.checks import Shape
 from jattn._core.jax_internals import Zero
+from jattn._engine import fused
 from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.device import Device
 from jattn._engine.kernel import GradientShape, Kernel
@@ -124,8 +125,11 @@ class _OnlineSoftmax(Sweep):
             weights = jnp.exp(scores - finite(peak))
             fade = jnp.exp(old.peak - finite(peak))  # what the earlier tiles are worth now
             cleaned = part.zero_unread(allowed)
-            part = cleaned.replace(v=part.v) if part.fused_products else cleaned  # or V is copied
-            output = fade[..., None] * old.output + part.weigh_values(weights)
+            if part.fused_products:  # which need no cleaned copy of V
+                values = fused.weigh(cleaned.value_weights(weights), part.v)
+            else:
+                values = cleaned.weigh_values(weights)
+            output = fade[..., None] * old.output + values
             new = Rows(output, peak, fade * old.total + weights.sum(-1, keepdims=True))
             return jax.tree.map(tile.put, sums, new)
 

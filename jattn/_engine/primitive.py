@@ -67,6 +67,7 @@ class Sweep:
     tile: Callable[[Call, str], Shape]  # for the loops, from a call and a platform
     kernels: PlatformKernels = field(default_factory=dict, kw_only=True)
     no_fallback: str = field(default="", kw_only=True)  # if set, the error in place of the loops
+    exported: bool = field(default=False, kw_only=True)  # so it may hold no custom call
 
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
         raise NotImplementedError
@@ -112,7 +113,7 @@ class Sweep:
         elif self.no_fallback:
             raise ValueError(self.no_fallback)
         else:
-            call = self.call(arrays).for_platform(platform)
+            call = self.call(arrays).for_platform(platform, self.exported)
             # Under vmap, a tangent or cotangent may have batch axes that the call lacks.
             q = jax.ShapeDtypeStruct((*grid[:-1], *call.q.shape[-2:]), call.q.dtype)
             tile = self.tile(call.replace(q=q), platform)
@@ -162,7 +163,7 @@ def _lower(
 ) -> Any:
     run: Any = partial(sweep.run, platform)
     if is_for_export(context) and not sweep.no_fallback:
-        run = partial(replace(sweep, kernels={}).run, platform)  # it must run without jattn
+        run = partial(replace(sweep, kernels={}, exported=True).run, platform)
     elif split is not None and platform == split_for:
         run = jaxpr_as_fun(split)
     return lower_fun(run)(context, *arrays)

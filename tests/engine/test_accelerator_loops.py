@@ -46,11 +46,7 @@ def as_on_a_gpu(monkeypatch):
 )
 def test_matches_the_oracle(as_on_a_gpu, tile, case):
     problem = Problem(**case)
-    if problem.q_len > 2:
-        problem.check(problem.poisoned(), backend=as_on_a_gpu(*tile))
-    else:
-        output = problem.run(problem.poisoned(), backend=as_on_a_gpu(*tile))
-        oracle.assert_close(output, problem.expected()[0])
+    problem.check(problem.poisoned(), backend=as_on_a_gpu(*tile))
 
 
 def test_a_step_reads_about_what_one_layer_of_a_stack_has_stored(as_on_a_gpu):
@@ -90,3 +86,17 @@ def test_auto_builds_all_scores_only_where_there_is_little_to_skip(q_len, k_len,
     q, k = (jax.ShapeDtypeStruct((4, 8, n, 64), np.float32) for n in (q_len, k_len))
     call = jax.eval_shape(Options.of((4, q_len), mask=mask).on_grid, q, k, k)
     assert choice.choose("auto", call, Device("cuda", "Tesla T4", 7.5)).name == backend
+
+
+def test_a_decoding_step_exports_for_a_gpu_and_runs_under_shard_map(as_on_a_gpu):
+    q, k, n = normal(0, 2, 4, 1, 3), normal(1, 2, 2, 600, 3), np.int32([7, 300])
+    backend, mesh = as_on_a_gpu(), jax.make_mesh((1,), ("data",))
+
+    def attend(q, k, n):
+        return jattn.attention(q, k, k, mask=masks.lengths(n), backend=backend)
+
+    assert jax.export.export(jax.jit(attend), platforms=["cuda"])(q, k, n).platforms == ("cuda",)
+    mapped = jax.shard_map(attend, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    output = jax.jit(mapped)(*jax.device_put((q, k, n), jax.NamedSharding(mesh, jax.P("data"))))
+    allowed = np.arange(600) < n[:, None, None, None]
+    oracle.assert_close(output, oracle.attention(q, k, k, allowed=allowed)[0])
