@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jattn._backends import reference
 from jattn._core.grid import ungroup_heads
+from jattn._core.nan import nan_where
 from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options, as_qkv, length_of, queries_of
@@ -112,7 +113,7 @@ def off_grid(result: Output, call: Call, q: Array, options: Options) -> Any:
 
 
 def _nan_unless(valid: Array, x: Array) -> Array:
-    return x * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
+    return x * nan_where(~valid, jnp.ones((), x.dtype))
 
 
 @partial(jax.jit, static_argnames="max_bytes")

@@ -14,6 +14,7 @@ from flax import struct
 from jax import Array
 
 from jattn._core.grid import batch_axes
+from jattn._core.nan import nan_where
 from jattn._core.qwix import without_qwix
 from jattn._core.statistics import Statistics
 from jattn._dispatch.attention import attend, dense_steps
@@ -53,7 +54,7 @@ class Projected(struct.PyTreeNode):
         x = x.swapaxes(-2, -3)
         if self.rope is not None:
             x = self.rope(x, self._positions(self.rope))
-        return x if finite is None else jnp.where(finite.swapaxes(-2, -3), x, jnp.nan)
+        return x if finite is None else nan_where(~finite.swapaxes(-2, -3), x)
 
     @property
     def _normed_axes(self) -> tuple[int, ...]:
@@ -124,7 +125,7 @@ def apply_gate(heads: Array, gate: Projected | None) -> Array:
         return heads
     logits = gate.values
     if gate.finite is not None:
-        logits = jnp.where(gate.finite[..., None], logits, jnp.nan)
+        logits = nan_where(~gate.finite[..., None], logits)
         # A padded query that read nothing must stay zero, whatever its gate.
         logits = jnp.where(jnp.isnan(logits) & (heads == 0), 0, logits)
     return heads * jax.nn.sigmoid(logits).astype(heads.dtype)

@@ -107,7 +107,9 @@ class Layer(NamedTuple):
         dtype = self._dtype() if dtype is None else dtype
         cache = KVCache.create(num_kv_heads=kv_heads, d_k=d_k, d_v=d_v, dtype=dtype, **sizes)
         kernel = self.params.get("key", {}).get("kernel")
-        return cache.replace(**split_heads_as(kernel, cache._contents, cache._head_axis))
+        contents = split_heads_as(kernel, cache._contents, cache._head_axis)
+        statistics = split_heads_as(kernel, cache._statistics, cache.lengths.ndim)
+        return cache.replace(**contents, **statistics)
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:

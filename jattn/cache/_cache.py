@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+from flax import serialization, struct
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -68,7 +68,8 @@ class KVCache(struct.PyTreeNode):
         With `pages`, the examples draw on one pool of that many pages of `page_size` tokens, and
         `capacity` is the most that one example may hold. Each layer of a stack has its own pool.
 
-        With `dtype=jnp.int8` it also has `k_scale` and `v_scale`, [batch, kv_heads, capacity].
+        With `dtype=jnp.int8`, the values are `v * v_scale[..., None]` and the keys are
+        `k * k_scale[..., None] * k_spread + k_mean`.
         """
         d_v = d_k if d_v is None else d_v
         batch = batch if isinstance(batch, tuple) else (batch,)
@@ -88,6 +89,7 @@ class KVCache(struct.PyTreeNode):
         k, v = jnp.zeros((*slots, d_k), dtype), jnp.zeros((*slots, d_v), dtype)
         if k.dtype == jnp.int8:
             fields |= {"k_scale": jnp.zeros(slots, "f4"), "v_scale": jnp.zeros(slots, "f4")}
+            fields |= _no_statistics((*batch, num_kv_heads), d_k)
         elif k.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
             raise TypeError(
                 f"dtype must be float16, bfloat16, float32, float64 or int8, got {k.dtype}."
@@ -228,6 +230,11 @@ class KVCache(struct.PyTreeNode):
         return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
     @property
+    def _statistics(self) -> dict[str, Array]:
+        """The fields with an entry per example, head and feature of the keys."""
+        return {name: getattr(self, name) for name in ("k_mean", "k_spread") if self._is_int8}
+
+    @property
     def _head_axis(self) -> int:
         """In each of `_contents`."""
         return self.k.ndim - (4 if self._is_paged else 3)
@@ -251,12 +258,17 @@ class KVCache(struct.PyTreeNode):
 
 
 class Int8Cache(KVCache):
-    """The keys are `k * k_scale[..., None]`, and the values likewise."""
+    """Keys are `k * k_scale[..., None] * k_spread + k_mean`, values `v * v_scale[..., None]`."""
 
     k_scale: Array
     v_scale: Array
+    k_mean: Array = struct.field(kw_only=True)  # [batch, kv_heads, 1, d_k]
+    k_spread: Array = struct.field(kw_only=True)
 
     _is_int8: ClassVar[bool] = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_upgraded(state))
 
 
 class PagedCache(KVCache):
@@ -312,4 +324,31 @@ def _from_fields(**fields: Any) -> KVCache:
     return (int8 if "k_scale" in fields else floating)(**fields)
 
 
+def _no_statistics(heads: Shape, d_k: int) -> dict[str, Array]:
+    shape = (*heads, 1, d_k)
+    return {"k_mean": jnp.zeros(shape, jnp.float32), "k_spread": jnp.ones(shape, jnp.float32)}
+
+
+def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:
+    """An int8 cache that an earlier release saved has no statistics."""
+    if "k_mean" in saved or "k" not in saved:
+        return saved
+    return saved | _no_statistics(saved["k"].shape[:-2], saved["k"].shape[-1])
+
+
+def _leaves(cache: KVCache) -> dict[str, Any]:
+    names = "lengths", "overflowed", *cache._contents, *cache._statistics
+    return {name: getattr(cache, name) for name in names}
+
+
+def _restore_int8(target: KVCache, saved: dict[str, Any]) -> KVCache:
+    leaves, saved = _leaves(target), _upgraded(saved)
+    if saved.keys() != leaves.keys():
+        raise ValueError(f"The saved cache has {sorted(saved)}, but this one has {sorted(leaves)}.")
+    return target.replace(**serialization.from_state_dict(leaves, saved))
+
+
+serialization.register_serialization_state(
+    Int8Cache, lambda cache: serialization.to_state_dict(_leaves(cache)), _restore_int8, True
+)
 KVCache.__module__ = Int8Cache.__module__ = "jattn.cache"  # where pickles and help() name them

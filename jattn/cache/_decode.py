@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jattn._core.checks import check_keywords
 from jattn._core.grid import Grid
+from jattn._core.nan import nan_where
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options, as_qkv, grid_of
@@ -18,7 +19,7 @@ from jattn._engine import sharding
 from jattn.cache import _edits, _int8, _masks, _pages
 from jattn.cache._cache import KVCache
 from jattn.cache._checks import head_sizes
-from jattn.cache._slots import Ring, count_from, is_layer, with_layer, write
+from jattn.cache._slots import Ring, count_from, is_layer, with_layer
 from jattn.cache._step import Step, check_slots_are_positions
 from jattn.masks._kinds import Lengths, Padding, intersect
 
@@ -97,26 +98,28 @@ def advance(
     q = jnp.where(real[..., None], q, 0)
     grid = Grid(step.batch, k.shape[-3], q.shape[-3] // k.shape[-3], q.shape[-2], k.shape[-2])
     failed = _find_problems(cache, step, grid, options)
+    if cache._is_int8:
+        start, counts = step.select_layer(cache.lengths), jnp.where(failed, 0, step.counts)
+        readable = _masks.readable_slots(cache, grid, options, start, counts)
+        cache = _int8.refit(cache, k, counts, readable, step)
     rows = _encode(cache, k, v, step)
     before, cache = (
         cache,
         (_append_to_pages if cache._is_paged else _append)(cache, rows, step, failed),
     )
-    result, reading = _attend(q, before, cache, rows, step, options)
+    if cache._is_int8:
+        result, reading = _attend_int8(q, before, cache, rows, step, options)
+    else:
+        result, reading = _attend(q, before, cache, rows, step, options)
     overflowed = step.overflowed(cache)[..., None, None]
 
     def finish(x: Array, padding: float) -> Array:
         own = range(real.ndim, x.ndim)
         x = jnp.where(jnp.expand_dims(real, own), x, padding)
-        return _nan_where(jnp.expand_dims(overflowed, own), x)
+        return nan_where(jnp.expand_dims(overflowed, own), x)
 
     paddings = (0, -jnp.inf) if isinstance(result, tuple) else 0
     return jax.tree.map(finish, result, paddings), cache, reading
-
-
-def _nan_where(flags: Array, x: Array) -> Array:
-    # The root of -1, as a constant NaN would trip jax.debug_nans when jit is disabled.
-    return jnp.where(flags, jnp.sqrt(-flags.astype(x.dtype)), x)
 
 
 def _find_problems(cache: KVCache, step: Step, grid: Grid, options: Options) -> Array:
@@ -130,7 +133,7 @@ def _find_problems(cache: KVCache, step: Step, grid: Grid, options: Options) -> 
 def _encode(cache: KVCache, k: Array, v: Array, step: Step) -> dict[str, Array]:
     """The new tokens in the form of the cache's `_contents`."""
     if cache._is_int8:
-        rows = _int8.quantize("k", k) | _int8.quantize("v", v)
+        rows = _int8.encode(cache, k, v, step)
     else:
         rows = {"k": k.astype(cache.k.dtype), "v": v.astype(cache.v.dtype)}
     if cache._has_positions:
@@ -143,8 +146,8 @@ def _append(cache: KVCache, rows: dict[str, Array], step: Step, failed: Array) -
     (start, used), counts = step.progress(cache), jnp.where(failed, 0, step.counts)
     ring, places = Ring(cache.capacity, cache.keep), count_from(used, rows["k"].shape[-2])
     slots = jnp.where(ring.holds(places, used + counts), ring.slots(places), cache.capacity)
-    contents = {name: write(getattr(cache, name), x, slots, step.layer) for name, x in rows.items()}
-    return _with_progress(cache.replace(**contents), start + counts, failed, step)
+    cache = _edits.write_rows(cache, rows, slots, step.layer)
+    return _with_progress(cache, start + counts, failed, step)
 
 
 @_edits.compiled
@@ -154,7 +157,7 @@ def _append_to_pages(cache: Any, rows: dict[str, Array], step: Step, failed: Arr
     cache, found = _pages.reserve(cache, start, end, seq, 1, step.layer)
     end, places = jnp.where(found, end, start), count_from(start, seq)
     slots = jnp.where(places < end[..., None], places, cache.capacity)
-    cache = _pages.write(cache, rows, slots, step.select_layer(cache.page_table), step.layer)
+    cache = _edits.write_rows(cache, rows, slots, step.layer)
     return _with_progress(cache, end, failed | ~found, step)
 
 
@@ -215,6 +218,18 @@ def _attend(
 
     by_layer = jnp.where(is_layer(layer, cache.lengths.shape), readable[None], 0)
     return step.select_layer(jax.vmap(in_stack)(contents, by_layer)), own
+
+
+def _attend_int8(
+    q: Array, before: KVCache, cache: Any, rows: dict[str, Array], step: Step, options: Options
+) -> tuple[Any, Reading]:
+    adapted, exact = _int8.adapt_query(cache, q, step, options)
+    quicker = _int8.without_needless_shift(exact)
+    result, (*qkv, read) = _attend(adapted, before, cache, rows, step, quicker)
+    reading = (*qkv, read.replace(score_mod=exact.score_mod))
+    if options.return_lse:
+        return (_int8.adapt_output(cache, result[0], q, step), result[1]), reading
+    return _int8.adapt_output(cache, result, q, step), reading
 
 
 def _join(old: Array, new: Array, axis: int) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jattn._engine.sharding import on_mesh_of, type_spec
 from jattn.cache import _pages
 from jattn.cache._checks import lists_are_valid
-from jattn.cache._slots import Ring, count_from, read, write
+from jattn.cache._slots import Ring, count_from, of_layer, read, write
 
 Cache = Any  # a KVCache, whose module imports this one
 
@@ -38,6 +38,23 @@ def slots_in_use(positions: Array) -> Array:
     """[*batch], after `select`: the slot after the last one that any head uses."""
     after = jnp.arange(1, positions.shape[-1] + 1, dtype=jnp.int32)[(None,) * (positions.ndim - 1)]
     return jnp.where(positions >= 0, after, 0).max((-2, -1))
+
+
+def read_rows(cache: Cache, slots: Array, layer: Array | None = None) -> dict[str, Array]:
+    """The `_contents` of each example's `slots`, [*batch, n], as [*batch, kv_heads, n, ...]."""
+    if cache._is_paged:
+        return jax.tree.map(lambda x: _pages.read(cache, x, slots, layer), cache._contents)
+    return jax.tree.map(lambda x: read(of_layer(x, layer), slots[..., None, :]), cache._contents)
+
+
+def write_rows(
+    cache: Cache, rows: dict[str, Array], slots: Array, layer: Array | None = None
+) -> Cache:
+    """The reverse of `read_rows`. A slot equal to the capacity drops its row."""
+    if cache._is_paged:
+        return _pages.write(cache, rows, slots, of_layer(cache.page_table, layer), layer)
+    contents = {name: write(getattr(cache, name), x, slots, layer) for name, x in rows.items()}
+    return cache.replace(**contents)
 
 
 def with_lengths(cache: Cache, lengths: Array) -> Cache:
@@ -97,7 +114,7 @@ def close_up(cache: Cache, count: Array, path: Array) -> tuple[Cache, Array]:
     ring = Ring(cache.capacity, cache.keep)
 
     if cache._is_paged:
-        rows = {name: _pages.read(cache, x, sources) for name, x in cache._contents.items()}
+        rows = read_rows(cache, sources)
         first = base + kept - moves.sum(-1, dtype=jnp.int32)
         end = jnp.where(failed, cache.lengths, base + kept)
         # The pages of the forgotten tokens are freed first, as they may be needed for the copies.
@@ -105,8 +122,7 @@ def close_up(cache: Cache, count: Array, path: Array) -> tuple[Cache, Array]:
         cache, found = _pages.reserve(shorter, jnp.where(failed, end, first), end, size, stored)
         failed |= ~found
         slots = jnp.where(moves & ~failed[..., None], targets, cache.capacity)
-        cache = _pages.write(cache, rows, slots, cache.page_table)
-        return cache.replace(overflowed=failed), end
+        return write_rows(cache, rows, slots).replace(overflowed=failed), end
 
     # Without a window, a token's slot is its position, less the slots that `select` has freed.
     freed = jnp.zeros_like(base)
@@ -117,8 +133,7 @@ def close_up(cache: Cache, count: Array, path: Array) -> tuple[Cache, Array]:
             -1, dtype=jnp.int32
         )
         failed |= moves.any(-1) & (intact != count[..., None]).any(-1)
-    slots = ring.slots(sources - freed[..., None])[..., None, :]
-    rows = jax.tree.map(lambda x: read(x, slots), cache._contents)
+    rows = read_rows(cache, ring.slots(sources - freed[..., None]))
     if cache.window is not None:
         failed |= (moves & (_is_lost(rows) | ~ring.holds(sources, cache.lengths))).any(-1)
         moves &= ring.holds(targets, cache.lengths)
@@ -126,9 +141,8 @@ def close_up(cache: Cache, count: Array, path: Array) -> tuple[Cache, Array]:
         rows["positions"] = jnp.where(rows["positions"] >= 0, targets[..., None, :], -1)
     slots = ring.slots(targets - freed[..., None])
     slots = jnp.where(moves & ~failed[..., None], slots, cache.capacity)
-    contents = jax.tree.map(lambda x, new: write(x, new, slots), cache._contents, rows)
     lengths = jnp.where(failed, cache.lengths, base + kept)
-    return cache.replace(**contents, overflowed=failed), lengths
+    return write_rows(cache, rows, slots).replace(overflowed=failed), lengths
 
 
 @functools.partial(compiled, specs=lambda cache: jax.P(*type_spec(cache.k)[:-1]))
@@ -192,6 +206,7 @@ def insert_into_pages(cache: Cache, index: Array, other: Cache) -> tuple[Cache, 
     slots = count_from(jnp.zeros_like(other.lengths), other.capacity)
     cache = _pages.write(cache, other._contents, slots, table)
     cache = cache.replace(
+        **jax.tree.map(placed, cache._statistics, other._statistics),
         lengths=placed(cache.lengths, jnp.where(found, other.lengths, 0)),
         overflowed=placed(cache.overflowed, other.overflowed | ~found | (index != inside)),
     )
@@ -209,11 +224,10 @@ def gather_pages(cache: Cache) -> dict[str, Array]:
     slots = count_from(jnp.zeros_like(cache.lengths), cache.capacity)
     in_use = (slots < cache.lengths[..., None])[..., None, :]
 
-    def one(pool: Array) -> Array:
-        rows = _pages.read(cache, pool, slots)
+    def one(rows: Array) -> Array:
         return jnp.where(jnp.expand_dims(in_use, range(in_use.ndim, rows.ndim)), rows, 0)
 
-    return jax.tree.map(one, cache._contents)
+    return jax.tree.map(one, read_rows(cache, slots))
 
 
 def resize_page_table(cache: Cache, *, capacity: int) -> Cache:

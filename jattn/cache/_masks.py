@@ -123,6 +123,30 @@ def _is_prefix_lm(mask: Mask, positions: Positions, start: Array, end: Array) ->
     return ends_in_sight & agrees.all((-2, -1), keepdims=True)
 
 
+def readable_slots(
+    cache: KVCache, grid: Grid, options: Options, start: Array, counts: Array
+) -> Array | None:
+    """[*batch, kv_heads, capacity]: the slots that the arrays let the last new token read."""
+    terms = [x for x in operands(options.mask, And) if _has_padding(x)]
+    if options.bias is not None:
+        terms.append(kinds.Dense(options.bias != -jnp.inf))
+    if (mask := intersect(*terms)) is None or grid.q_len == 0:
+        return None
+
+    def last_row(arrays: tuple[Mask, Positions, Array, Array]) -> Array:
+        mask, positions, start, end = arrays
+        return _rows(mask, positions, start, [end - 1])[1]
+
+    grid = replace(grid, k_len=cache.capacity)
+    ends = (grid.per_example("lengths", x) for x in (start, start + counts))
+    arrays = mask.on_grid(grid), grid.positions(start), *ends
+    return on_shards(last_row, arrays, len(grid.batch) + 4).any((-3, -2))
+
+
+def _has_padding(term: Mask) -> bool:
+    return any(isinstance(part, kinds.Dense | kinds.Segments) for part in term.parts())
+
+
 def with_more_slots(options: Options, capacity: int, slots: int) -> Options:
     """Pad the arrays that have an entry per slot, as an example's last page may be cut short."""
 

@@ -52,6 +52,14 @@ def reserve(
     return cache.replace(**contents, page_table=table), found.reshape(first.shape)
 
 
+def shares_a_page(cache: Cache, layer: Array | None) -> Array:
+    def one_pool(table: Array) -> Array:
+        return ((table >= 0) & (_holders(table, cache.k.shape[-3])[table] > 1)).any(-1)
+
+    table = of_layer(cache.page_table, layer)
+    return _over_pools(one_pool, table)(table)
+
+
 def pages_reached(slots: int, page_size: int) -> int:
     """The most pages that this many consecutive slots lie in."""
     return (slots + 2 * page_size - 2) // page_size

@@ -61,6 +61,20 @@ class SoftCap(ScoreMod):
         return cap * jnp.tanh(scores / cap)
 
 
+class Shift(ScoreMod):
+    """Adds one number to all of a query's scores. An int8 cache gives its keys' mean back so."""
+
+    public_name: ClassVar[str] = "an int8 cache's shift"
+    uses_position: ClassVar[bool] = False
+    amount: Array  # [..., heads, q_len, 1]
+
+    def on_grid(self, grid: Grid) -> ScoreMod:
+        return self.replace(amount=grid.per_score("shift", self.amount))
+
+    def modify(self, scores: Array, positions: Positions) -> Array:
+        return scores + self.amount.astype(scores.dtype)
+
+
 class Alibi(ScoreMod):
     public_name: ClassVar[str] = "alibi"
     slopes: Array

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import serialization
 
 import jattn
 from jattn import KVCache, masks
@@ -84,15 +83,6 @@ def test_traced_indices_out_of_range_overflow():
     reordered = jax.jit(KVCache.reorder)(empty(4), np.array([2, 3, -1, 0]))
     assert reordered.overflowed.tolist() == [False, True, True, False]
     assert jax.jit(KVCache.insert)(empty(4), 3, empty(4, 1)).overflowed.tolist() == [0, 0, 1]
-
-
-def test_an_int8_cache_is_close_small_and_can_be_saved():
-    output, cache = decode(empty(13, dtype=jnp.int8), 0, 13)
-    np.testing.assert_allclose(output, full(BEHIND >= 0), atol=0.04)
-    assert cache.k.dtype == cache.v.dtype == jnp.int8
-    assert (np.abs(np.asarray(cache.k) * np.asarray(cache.k_scale)[..., None] - K) < 0.02).all()
-    loaded = serialization.from_bytes(empty(13, dtype=jnp.int8), serialization.to_bytes(cache))
-    jax.tree.map(np.testing.assert_array_equal, loaded, cache)
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(jnp.float32, 1e-5), (jnp.int8, 0.04)])

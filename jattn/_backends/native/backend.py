@@ -30,7 +30,7 @@ _TAKES = Takes(
         *(masks.Dense, masks.Padding, masks.Segments, masks.FromFn, masks.Not, masks.Or),
         Selected,
     ),
-    modifiers=(scores.SoftCap, scores.Alibi, scores.RelativeBias, scores.FromFn),
+    modifiers=(scores.SoftCap, scores.Alibi, scores.RelativeBias, scores.FromFn, scores.Shift),
     options=("bias", "dropout", "k_scale", "v_scale", "page_table"),
 )
 _GRADIENTS = ("q", "k", "v", "bias", "score_mod")
