@@ -232,7 +232,8 @@ class KVCache(struct.PyTreeNode):
     @property
     def _statistics(self) -> dict[str, Array]:
         """The fields with an entry per example, head and feature of the keys."""
-        return {name: getattr(self, name) for name in ("k_mean", "k_spread") if self._is_int8}
+        names = ("k_mean", "k_spread", "q_squares") if self._is_int8 else ()
+        return {name: getattr(self, name) for name in names}
 
     @property
     def _head_axis(self) -> int:
@@ -264,6 +265,7 @@ class Int8Cache(KVCache):
     v_scale: Array
     k_mean: Array = struct.field(kw_only=True)  # [batch, kv_heads, 1, d_k]
     k_spread: Array = struct.field(kw_only=True)
+    q_squares: Array = struct.field(kw_only=True)  # summed over the queries so far, for calibration
 
     _is_int8: ClassVar[bool] = True
 
@@ -326,7 +328,8 @@ def _from_fields(**fields: Any) -> KVCache:
 
 def _no_statistics(heads: Shape, d_k: int) -> dict[str, Array]:
     shape = (*heads, 1, d_k)
-    return {"k_mean": jnp.zeros(shape, jnp.float32), "k_spread": jnp.ones(shape, jnp.float32)}
+    neutral = {"k_mean": 0, "k_spread": 1, "q_squares": 0}
+    return {name: jnp.full(shape, value, jnp.float32) for name, value in neutral.items()}
 
 
 def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:

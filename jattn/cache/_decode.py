@@ -18,6 +18,7 @@ from jattn._dispatch.options import Options, as_qkv, grid_of
 from jattn._engine import sharding
 from jattn.cache import _edits, _int8, _masks, _pages
 from jattn.cache._cache import KVCache
+from jattn.cache._calibration import calibrate
 from jattn.cache._checks import head_sizes
 from jattn.cache._slots import Ring, count_from, is_layer, with_layer
 from jattn.cache._step import Step, check_slots_are_positions
@@ -101,7 +102,7 @@ def advance(
     if cache._is_int8:
         start, counts = step.select_layer(cache.lengths), jnp.where(failed, 0, step.counts)
         readable = _masks.readable_slots(cache, grid, options, start, counts)
-        cache = _int8.refit(cache, k, counts, readable, step)
+        cache = calibrate(cache, q, k, counts, readable, step)
     rows = _encode(cache, k, v, step)
     before, cache = (
         cache,
