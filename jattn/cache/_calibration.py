@@ -1,8 +1,8 @@
 """The mean and spread by which an int8 cache normalizes each feature of its keys.
 
 They are fitted to the first call's keys. A short prompt says little, and RoPE makes a large
-feature drift, so they are checked each time that an example's length passes a power of two. Where
-new ones are clearly better, the stored keys are rounded again.
+feature drift, so they are checked for each of an example's first few tokens, and whenever its
+length passes a power of two. Where new ones are clearly better, the stored keys are rounded again.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from jattn.cache._step import Step
 
 Cache = Any  # an Int8Cache, perhaps with pages or positions
 
+_FEW = 16
 _SAMPLE = 64  # this many stored keys stand for them all
 _WORTH_IT = 1.5  # the factor by which the error's variance must fall, as rounding again adds to it
 _OUTLIER = 8.0  # a key this many times the usual size has no say
@@ -48,17 +49,14 @@ def calibrate(
     squares = jnp.square(jnp.where(counted, groups, 0)).sum((-3, -2))[..., None, :]
     squares += jnp.where((start == 0)[..., None, None, None], 0, step.select_layer(cache.q_squares))
     cache = cache.replace(q_squares=with_layer(cache.q_squares, squares, step.layer))
-    doubles = lax.clz(start + counts) < lax.clz(start)
-
-    def once(state: tuple[Any, Cache]) -> tuple[Any, Cache]:
-        return False, _fit(state[1], k, usable, readable, doubles, step)
-
-    # Unlike lax.cond, a loop that runs at most once updates the cache in place.
-    return lax.while_loop(lambda state: state[0], once, (doubles.any(), cache))[1]
+    is_due = (lax.clz(start + counts) < lax.clz(start)) | ((start < _FEW) & (counts > 0))
+    return _slots.update_if(
+        is_due.any(), lambda x: _fit(x, k, usable, readable, is_due, step), cache
+    )
 
 
 def _fit(
-    cache: Cache, k: Array, usable: Array, readable: Array | None, doubles: Array, step: Step
+    cache: Cache, k: Array, usable: Array, readable: Array | None, is_due: Array, step: Step
 ) -> Cache:
     used = jnp.minimum(step.progress(cache)[1], cache.capacity)
     old = Normalization(*step.select_layer((cache.k_mean, cache.k_spread)))
@@ -86,7 +84,7 @@ def _fit(
     )
     # A cache that was saved by a release without these fields goes on as it was.
     was_fitted = ((old.mean != 0) | (old.spread != 1)).any((-2, -1))
-    changes = doubles[..., None] & ((was_fitted & is_better) | (used == 0)[..., None])
+    changes = is_due[..., None] & ((was_fitted & is_better) | (used == 0)[..., None])
     if cache._is_paged:  # a few shared pages are copied, but never a long prompt that beams share
         few = jnp.where(changes.any(-1) & (used < _SAMPLE), used, 0)
         pages = -(-_SAMPLE // cache.k.shape[-2])
@@ -142,8 +140,8 @@ def _normalization(keys: Array, weights: Array, q_squares: Array, centred: bool)
     if centred:
         # Where the queries are small, a coarser step costs little, and leaves room to drift.
         share = _shares(q_squares)
-        share += _typical(share) * jnp.square(4 / count)
-        headroom = (share * variance).mean(-1, keepdims=True) / share
+        cautious = share + _typical(share) * jnp.square(4 / count)
+        headroom = (share * variance).mean(-1, keepdims=True) / cautious
         variance += jnp.minimum(headroom, _MOST_HEADROOM**2 * variance)
     return Normalization(mean, jnp.sqrt(variance))
 

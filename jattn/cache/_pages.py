@@ -17,6 +17,7 @@ from jattn.cache import _slots
 from jattn.cache._slots import count_from, of_layer, with_layer
 
 Cache = Any  # a PagedCache, whose module imports this one
+Pools = dict[str, Array]
 
 
 @partial(jax.jit, static_argnums=1)
@@ -41,15 +42,31 @@ def reserve(
     claimed, old, new, found = claim(pools, jnp.atleast_1d(first), jnp.atleast_1d(end))
     sources, targets = (lax.collapse(x[..., :stored], x.ndim - 2) for x in (old, new))
     targets = jnp.where(sources < 0, pages, targets)
+    contents = _copy_if_any(cache._contents, sources, targets, layer) if stored else {}
+    table = with_layer(cache.page_table, claimed.reshape(table.shape), layer)
+    return cache.replace(**contents, page_table=table), found.reshape(first.shape)
 
-    def copy(pool: Array) -> Array:
-        flat = lax.collapse(pool, cache._head_axis + 2)
+
+def _copy(pools: Pools, sources: Array, targets: Array, layer: Array | None) -> Pools:
+    """Copy whole pages. A target past the pool's end stands for no copy."""
+
+    def one(pool: Array) -> Array:
+        flat = lax.collapse(pool, pools["k"].ndim - 2)
         rows = _slots.read(of_layer(flat, layer), sources[..., None, :])
         return _slots.write(flat, rows, targets, layer).reshape(pool.shape)
 
-    contents = jax.tree.map(copy, cache._contents) if stored else {}
-    table = with_layer(cache.page_table, claimed.reshape(table.shape), layer)
-    return cache.replace(**contents, page_table=table), found.reshape(first.shape)
+    return jax.tree.map(one, pools)
+
+
+@jax.custom_jvp
+def _copy_if_any(pools: Pools, sources: Array, targets: Array, layer: Array | None) -> Pools:
+    """Most steps copy no page, and should not pay for reading one."""
+    is_needed = (targets < pools["k"].shape[-3]).any()
+    return _slots.update_if(is_needed, lambda pools: _copy(pools, sources, targets, layer), pools)
+
+
+# JAX cannot transpose the loop in `update_if`.
+_copy_if_any.defjvp(partial(jax.jvp, _copy))
 
 
 def shares_a_page(cache: Cache, layer: Array | None) -> Array:
@@ -120,19 +137,32 @@ def _claim(
 
     A new page is `pages` where none was taken.
     """
-    examples = jnp.arange(len(table), dtype=jnp.int32)[:, None]
     columns = count_from(first // page_size, width)
     written = (columns * page_size < end[:, None]) & (first < end)[:, None]
     old = jnp.where(written, jnp.take_along_axis(table, columns, 1, mode="clip"), -1)
     holders = _holders(table, pages)
     needed = written & ((old < 0) | (holders[old] > 1))
-    free_so_far = jnp.cumsum(holders == 0, dtype=jnp.int32)
+    examples = jnp.arange(len(table), dtype=jnp.int32)[:, None]
+
+    def take_pages(_: Any) -> tuple[Array, Array, Array]:
+        new, found = _share_out(needed, old, holders, examples)
+        changed = jnp.where(new < pages, columns, table.shape[1])
+        return table.at[examples, changed].set(new, mode="drop"), new, found
+
+    unchanged = table, jnp.full_like(old, pages), jnp.ones_like(first, bool)
+    table, new, found = lax.cond(needed.any(), take_pages, lambda same: same, unchanged)
+    return table, old, new, found
+
+
+def _share_out(needed: Array, old: Array, holders: Array, examples: Array) -> tuple[Array, Array]:
+    """A free page for each entry of `needed`, and whether each example got all of its own."""
+    pages, free_so_far = len(holders), jnp.cumsum(holders == 0, dtype=jnp.int32)
 
     # If all of a page's holders write it, the last may keep it, provided that the others get away.
     last_writer = jnp.zeros(pages + 1, jnp.int32).at[old].max(examples)
     keeps = (old >= 0) & (_holders(old, pages)[old] == holders[old])
     fewer = needed & ~(keeps & (last_writer[old] == examples))
-    needed = jnp.where(fewer.sum() <= free_so_far[-1], fewer, needed)
+    needed = jnp.where(fewer.sum(dtype=jnp.int32) <= free_so_far[-1], fewer, needed)
 
     # Those who need least come first, so that nobody fails while enough pages are left.
     counts = needed.sum(1, dtype=jnp.int32)
@@ -140,7 +170,5 @@ def _claim(
     taken_so_far = jnp.zeros_like(counts).at[order].set(jnp.cumsum(counts[order]))
     found = taken_so_far <= free_so_far[-1]
     rank = (taken_so_far - counts)[:, None] + jnp.cumsum(needed, 1, dtype=jnp.int32)
-    taken = needed & found[:, None]
-    new = jnp.where(taken, jnp.searchsorted(free_so_far, rank).astype(jnp.int32), pages)
-    columns = jnp.where(taken, columns, table.shape[1])
-    return table.at[examples, columns].set(new, mode="drop"), old, new, found
+    new = jnp.searchsorted(free_so_far, rank).astype(jnp.int32)
+    return jnp.where(needed & found[:, None], new, pages), found

@@ -1,5 +1,6 @@
 """Where a cache holds each token, and how new ones get there without a copy of the rest."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -58,6 +59,12 @@ def with_layer(stacked: Any, own: Any, layer: Array | None) -> Any:
 def is_layer(layer: Array, shape: tuple[int, ...]) -> Array:
     """[layers, 1, ...], for an array of this shape."""
     return jnp.expand_dims(jnp.arange(shape[0], dtype=jnp.int32) == layer, range(1, len(shape)))
+
+
+def update_if(condition: Array, update: Callable[[Any], Any], arrays: Any) -> Any:
+    """A loop that runs at most once, because `lax.cond` would copy the arrays."""
+    once = lax.while_loop(lambda x: x[0], lambda x: (False, update(x[1])), (condition, arrays))
+    return once[1]
 
 
 def read(stored: Array, slots: Array) -> Array:

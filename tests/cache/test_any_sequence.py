@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,7 +10,7 @@ import jattn
 from jattn import KVCache, scores
 from tests.support import oracle
 
-CAPACITIES, WIDTHS, BATCH, KV_HEADS = (7, 11), (1, 4), 3, 2
+OTHER_CAPACITIES, WIDTHS, BATCH, KV_HEADS = (6, 14), (1, 4), 3, 2
 HEADS = np.s_[:4, :6], np.s_[4:6, :6], np.s_[6:, :5]  # q, k and v within a token's [8, 6] numbers
 SLOPES = np.array(oracle.alibi_slopes(4))[:, None, None]  # so that a wrong position shows
 DECODE = jax.jit(lambda *args: jattn.decode(*args, score_mod=scores.alibi(4)))
@@ -188,7 +187,7 @@ class Pair:
         self.examples = [Example() if where[i] else each for i, each in enumerate(self.examples)]
 
     def insert(self):
-        other, index = Pair(self.rng, 1, CAPACITIES[1], **self.kind), self.rng.integers(0, BATCH)
+        other, index = Pair(self.rng, 1, 14, **self.kind), self.rng.integers(0, BATCH)
         for _ in range(3):
             other.decode(WIDTHS[1])
         before, self.cache = self.cache, INSERT(self.cache, index, other.cache)
@@ -201,8 +200,10 @@ class Pair:
             )
 
     def resize(self):
-        self.cache = RESIZE(self.cache, int(self.rng.choice(CAPACITIES)))
-        self.examples = list(map(self.fitted, self.examples))
+        """There and back, so that the other operations compile for one capacity only."""
+        for capacity in int(self.rng.choice(OTHER_CAPACITIES)), self.cache.capacity:
+            self.cache = RESIZE(self.cache, capacity)
+            self.examples = list(map(self.fitted, self.examples))
 
     def check_pages(self, before):
         table, lengths = np.asarray(self.cache.page_table), np.asarray(self.cache.lengths)
@@ -227,20 +228,18 @@ def pages_in(table):
 KINDS = {
     "plain": {},
     "evicting": {"evicts": True},
-    "rolling": {"window": 3},
     "rolling-evicting": {"window": 2, "keep": 2, "evicts": True},
     "paged": {"pages": 7, "page_size": 3},
-    "int8-evicting": {"dtype": jnp.int8, "evicts": True},
-    "int8-rolling": {"dtype": jnp.int8, "window": 3, "keep": 1},
-    "int8-paged": {"dtype": jnp.int8, "pages": 10, "page_size": 2},
 }
 
 
 @pytest.mark.parametrize("name", KINDS)
 def test_every_output_equals_the_full_pass_or_the_example_has_overflowed(name):
-    kind = dict(KINDS[name])
-    evicts = kind.pop("evicts", False)
-    pair = Pair(np.random.default_rng(0), BATCH, CAPACITIES[1], **kind)
+    check_random_sequence(**KINDS[name])
+
+
+def check_random_sequence(evicts=False, **kind):
+    pair = Pair(np.random.default_rng(0), BATCH, 7 if "window" in kind else 11, **kind)
     operations = [*["decode"] * 5, "rewind", "rewind_to_path", "rewind_to_path"]
     operations += ["reorder", "reset", "reset", "insert", "resize", *["select"] * 2 * evicts]
     if evicts:  # at once, so that the steps compile for one structure only

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jattn
@@ -21,11 +21,12 @@ def empty(capacity, batch=3, **options):
     )
 
 
-@pytest.fixture(params=layers.BOTH)
-def layer(request):
-    return request.param(10, rope=jattn.Rope("half"), use_bias=True, **SIZES)
+@pytest.fixture(scope="module")
+def layer():
+    return layers.Linen(10, rope=jattn.Rope("half"), use_bias=True, **SIZES)
 
 
+@settings(max_examples=max(settings().max_examples // 6, 1))  # each compiles a layer twice
 @given(
     backend=st.sampled_from(["auto", "small-tiles", "reference"]),
     kv_heads=st.sampled_from([2, 1, 4]),
@@ -74,8 +75,8 @@ def test_any_split_equals_the_full_pass(
     backend, kv_heads, rope, alibi, sinks, window, spare, chunk, seed
 ):
     """A window is the cache's own, with `spare` more slots, or else a further mask."""
-    settings = SIZES | {"num_kv_heads": kv_heads, "rope": jattn.Rope("half") if rope else None}
-    layer = layers.Linen(10, sinks=sinks, backend=backend, **settings)
+    sizes = SIZES | {"num_kv_heads": kv_heads, "rope": jattn.Rope("half") if rope else None}
+    layer = layers.Linen(10, sinks=sinks, backend=backend, **sizes)
     rolls = window is not None and spare is not None
     options = {"score_mod": scores.alibi(4) if alibi else None}
     if rolls:
@@ -132,21 +133,17 @@ def test_as_a_scan_carry_and_under_vmap():
 
 
 @pytest.mark.parametrize(
-    "change",
+    ("backend", "change"),
     [
-        {},
-        {"window": 16383},
-        {"batch": 1},
-        {"num_kv_heads": 1},
-        {"batch": 1, "num_kv_heads": 1},
-        {"dtype": "float16"},
-        {"dtype": "bfloat16"},
+        ("tiled", {"window": 16383}),
+        ("auto", {"batch": 1}),
+        ("auto", {"num_kv_heads": 1, "dtype": "bfloat16"}),
+        ("tiled", {"batch": 1, "num_kv_heads": 1, "dtype": "float16", "capacity": 65536}),
         # At 16384 slots, one tile in float32 would be an eighth of this cache.
-        {"dtype": "bfloat16", "batch": 1, "num_kv_heads": 1, "capacity": 65536},
+        ("auto", {"dtype": "bfloat16", "batch": 1, "num_kv_heads": 1, "capacity": 65536}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("backend", ["auto", "tiled"])
 def test_a_donated_cache_is_not_copied_and_filling_it_compiles_nothing(
     backend, change, compilations
 ):

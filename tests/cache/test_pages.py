@@ -8,7 +8,7 @@ from flax import serialization
 
 import jattn
 from jattn import KVCache, masks
-from tests.cache.support import BEHIND, KEY, K, Q, V, decode, empty, full
+from tests.cache.support import BEHIND, KEY, K, Q, V, decode, empty, full, temporaries
 from tests.support import oracle
 from tests.support.problems import normal
 
@@ -100,6 +100,22 @@ def test_gradients_reach_the_keys_in_shared_pages():
     by_beam = oracle.attention(Q[:, :, 5:6], k, v)[1](cotangent)["k"][:, :, :5]
     wanted = np.stack([by_beam[2], by_beam[0] + by_beam[1], 0 * by_beam[0]])
     oracle.assert_close(jax.jit(jax.grad(loss))(K[:, :, :5]), wanted)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layers"), [("float32", ()), ("bfloat16", ()), ("float32", (5,)), ("int8", (5,))]
+)
+def test_a_step_copies_neither_the_pool_nor_an_example(dtype, layers, native):
+    def step(cache, x):
+        if not layers:
+            return jattn.decode(x, x, x, cache.reorder(jnp.array([1, 1, 0])))
+        return jax.lax.fori_loop(
+            0, 5, lambda i, xs: jattn.decode(*[xs[0]] * 3, xs[1], layer=i), (x, cache)
+        )
+
+    sizes = {"batch": (*layers, 3), "capacity": 16384, "pages": 700, "dtype": dtype}
+    keys_of_an_example = 2 * 16384 * 64 * jnp.dtype(dtype).itemsize
+    assert temporaries(step, **sizes) < keys_of_an_example / 4
 
 
 @pytest.mark.parametrize(
