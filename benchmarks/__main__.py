@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.accelerator import ACCELERATOR_SUITES
+from benchmarks.caches import caches
 from benchmarks.chosen import CHOSEN_SUITES
 from benchmarks.costs import features, growth, reading
 from benchmarks.drop_ins import drop_ins

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jattn._core.varying import match_varying_axes
 from jattn.cache import _edits, _pages, _slots
 from jattn.cache._int8 import as_float32, quantize
 from jattn.cache._slots import count_from, with_layer
@@ -49,15 +50,26 @@ def calibrate(
     squares = jnp.square(jnp.where(counted, groups, 0)).sum((-3, -2))[..., None, :]
     squares += jnp.where((start == 0)[..., None, None, None], 0, step.select_layer(cache.q_squares))
     cache = cache.replace(q_squares=with_layer(cache.q_squares, squares, step.layer))
+    cache = cache.replace(**match_varying_axes(cache._contents | cache._statistics, (k, usable)))
     is_due = (lax.clz(start + counts) < lax.clz(start)) | ((start < _FEW) & (counts > 0))
+    # Every device must take the same pages, so with pages the lengths alone decide.
+    checks = is_due if cache._is_paged else _heads_to_check(cache, is_due, step)
     return _slots.update_if(
-        is_due.any(), lambda x: _fit(x, k, usable, readable, is_due, step), cache
+        checks.any(), lambda x: _fit(x, k, usable, readable, is_due, step), cache
     )
+
+
+def _heads_to_check(cache: Cache, is_due: Array, step: Step) -> Array:
+    """An example that a release without a mean and a spread saved goes on as it was."""
+    start, mean, spread = step.select_layer((cache.lengths, cache.k_mean, cache.k_spread))
+    was_fitted = ((mean != 0) | (spread != 1)).any((-2, -1))
+    return is_due[..., None] & (was_fitted | (start == 0)[..., None])
 
 
 def _fit(
     cache: Cache, k: Array, usable: Array, readable: Array | None, is_due: Array, step: Step
 ) -> Cache:
+    heads = _heads_to_check(cache, is_due, step)
     used = jnp.minimum(step.progress(cache)[1], cache.capacity)
     old = Normalization(*step.select_layer((cache.k_mean, cache.k_spread)))
     stride = jnp.maximum(-(-used // _SAMPLE), 1)[..., None]
@@ -82,11 +94,9 @@ def _fit(
     is_better = _error(keys, recent, q_squares, old) > _WORTH_IT * _error(
         keys, recent, q_squares, new
     )
-    # A cache that was saved by a release without these fields goes on as it was.
-    was_fitted = ((old.mean != 0) | (old.spread != 1)).any((-2, -1))
-    changes = is_due[..., None] & ((was_fitted & is_better) | (used == 0)[..., None])
+    changes = heads & (is_better | (used == 0)[..., None])
     if cache._is_paged:  # a few shared pages are copied, but never a long prompt that beams share
-        few = jnp.where(changes.any(-1) & (used < _SAMPLE), used, 0)
+        few = jnp.where(is_due & (used < _SAMPLE), used, 0)  # by length, so all devices agree
         pages = -(-_SAMPLE // cache.k.shape[-2])
         cache, _ = _pages.reserve(cache, jnp.zeros_like(used), few, _SAMPLE, pages, step.layer)
         changes &= ~_pages.shares_a_page(cache, step.layer)[..., None]

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jattn._core.varying import match_varying_axes
 from jattn._engine.sharding import replicate
 from jattn.cache import _slots
 from jattn.cache._slots import count_from, of_layer, with_layer
@@ -37,7 +38,7 @@ def reserve(
     """
     (pages, page_size), table = cache.k.shape[-3:-1], of_layer(cache.page_table, layer)
     width = min(pages_reached(span, page_size), table.shape[-1])
-    pools = jnp.atleast_2d(table)
+    pools = jnp.atleast_2d(match_varying_axes(table, (first, end)))
     claim = _over_pools(partial(_claim, pages=pages, page_size=page_size, width=width), pools)
     claimed, old, new, found = claim(pools, jnp.atleast_1d(first), jnp.atleast_1d(end))
     sources, targets = (lax.collapse(x[..., :stored], x.ndim - 2) for x in (old, new))
@@ -51,9 +52,8 @@ def _copy(pools: Pools, sources: Array, targets: Array, layer: Array | None) -> 
     """Copy whole pages. A target past the pool's end stands for no copy."""
 
     def one(pool: Array) -> Array:
-        flat = lax.collapse(pool, pools["k"].ndim - 2)
-        rows = _slots.read(of_layer(flat, layer), sources[..., None, :])
-        return _slots.write(flat, rows, targets, layer).reshape(pool.shape)
+        pages = _slots.read(of_layer(pool, layer), sources[..., None, :])
+        return _slots.write(pool, pages, targets, layer)
 
     return jax.tree.map(one, pools)
 
@@ -61,6 +61,7 @@ def _copy(pools: Pools, sources: Array, targets: Array, layer: Array | None) -> 
 @jax.custom_jvp
 def _copy_if_any(pools: Pools, sources: Array, targets: Array, layer: Array | None) -> Pools:
     """Most steps copy no page, and should not pay for reading one."""
+    pools = match_varying_axes(pools, targets)
     is_needed = (targets < pools["k"].shape[-3]).any()
     return _slots.update_if(is_needed, lambda pools: _copy(pools, sources, targets, layer), pools)
 
@@ -84,7 +85,8 @@ def pages_reached(slots: int, page_size: int) -> int:
 
 def read(cache: Cache, pool: Array, slots: Array, layer: Array | None = None) -> Array:
     """[*batch, kv_heads, n, ...]: the rows in each example's `slots`, [*batch, n]."""
-    places, flat = _places(cache, of_layer(cache.page_table, layer), slots), _by_slot(cache, pool)
+    places = _places(cache, of_layer(cache.page_table, layer), slots)
+    flat = lax.collapse(pool, cache._head_axis + 1, cache._head_axis + 3)
     rows, axis = _slots.read(of_layer(flat, layer), places[..., None, :]), places.ndim
     rows = rows.reshape(*rows.shape[:axis], *slots.shape[-2:], *rows.shape[axis + 1 :])
     return rows.swapaxes(axis - 1, axis) if slots.ndim > 1 else rows
@@ -100,18 +102,13 @@ def write(
         if slots.ndim > 1:  # the pool takes its examples' rows as one list
             axis = slots.ndim - 1
             new = lax.collapse(new.swapaxes(axis - 1, axis), axis, axis + 2)
-        return _slots.write(_by_slot(cache, pool), new, places, layer).reshape(pool.shape)
+        return _slots.write(pool, new, places, layer)
 
     return cache.replace(**{name: one(getattr(cache, name), new) for name, new in rows.items()})
 
 
-def _by_slot(cache: Cache, pool: Array) -> Array:
-    """[..., kv_heads, pages * page_size, ...]"""
-    return lax.collapse(pool, cache._head_axis + 1, cache._head_axis + 3)
-
-
 def _places(cache: Cache, table: Array, slots: Array) -> Array:
-    """[pools, examples * n]: where the slots lie in `_by_slot`. Past its end if they do not."""
+    """[pools, examples * n]: each slot's index among all of its pool's, or their number."""
     pages, page_size = cache.k.shape[-3:-1]
     page = jnp.take_along_axis(table, slots // page_size, -1, mode="clip")
     exists = (page >= 0) & (slots < cache.capacity)

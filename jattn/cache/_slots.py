@@ -1,5 +1,6 @@
 """Where a cache holds each token, and how new ones get there without a copy of the rest."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def is_layer(layer: Array, shape: tuple[int, ...]) -> Array:
 
 def update_if(condition: Array, update: Callable[[Any], Any], arrays: Any) -> Any:
     """A loop that runs at most once, because `lax.cond` would copy the arrays."""
-    once = lax.while_loop(lambda x: x[0], lambda x: (False, update(x[1])), (condition, arrays))
+    once = lax.while_loop(lambda x: x[0], lambda x: (~x[0], update(x[1])), (condition, arrays))
     return once[1]
 
 
@@ -76,16 +77,20 @@ def read(stored: Array, slots: Array) -> Array:
 def write(stored: Array, new: Array, slots: Array, layer: Array | None = None) -> Array:
     """Put the new rows in their slots, [..., seq], and drop those whose slot is the capacity.
 
-    With `layer`, only `stored` has an axis for the layers.
+    With `layer`, only `stored` has an axis for the layers. A pool's slots take up two axes.
     """
     if layer is not None:
-        capacity, shape = stored.shape[slots.ndim + 1], (len(stored), *slots.shape)
+        capacity = math.prod(stored.shape[slots.ndim + 1 :][: stored.ndim - new.ndim])
+        shape = len(stored), *slots.shape
         new, slots = new[None], jnp.where(is_layer(layer, shape), slots[None], capacity)
     arrays = stored, new, slots[..., None, :]
     return on_shards(lambda arrays: store(_scatter, *arrays), arrays, slots.ndim + 1)
 
 
 def _scatter(stored: Array, new: Array, slots: Array) -> Array:
+    if stored.ndim > new.ndim:
+        by_slot = lax.collapse(stored, slots.ndim - 1, slots.ndim + 1)
+        return _scatter(by_slot, new, slots).reshape(stored.shape)
     if slots.ndim == 2:
         new, slots = _with_spare_row(stored, new, slots)
         return stored.at[:, slots[0]].set(new, mode="drop")

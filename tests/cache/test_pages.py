@@ -89,6 +89,15 @@ def test_examples_move_between_plain_and_paged_caches_and_are_saved():
     jax.tree.map(np.testing.assert_array_equal, empty(13).insert(0, pool), plain)
 
 
+def test_a_bfloat16_stack_copies_a_shared_page():
+    stack, beams = paged(5, (2, 3), dtype=jnp.bfloat16), np.array([1, 1, 1])
+    _, stack = decode(stack, 0, 1, layer=1)
+    output, stack = decode(jax.vmap(lambda cache: cache.reorder(beams))(stack), 1, 2, layer=1)
+    k, v = (np.concatenate([x[beams, :, :1], x[:, :, 1:2]], 2) for x in (K, V))
+    oracle.assert_close(output, oracle.attention(Q[:, :, 1:2], k, v)[0], jnp.bfloat16)
+    assert not stack.k[0].any()
+
+
 def test_gradients_reach_the_keys_in_shared_pages():
     beams, cotangent = np.array([1, 1, 0]), normal(3, 3, 4, 1, 5)
 
@@ -103,7 +112,7 @@ def test_gradients_reach_the_keys_in_shared_pages():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "layers"), [("float32", ()), ("bfloat16", ()), ("float32", (5,)), ("int8", (5,))]
+    ("dtype", "layers"), [("float32", ()), ("bfloat16", ()), ("bfloat16", (5,)), ("int8", (5,))]
 )
 def test_a_step_copies_neither_the_pool_nor_an_example(dtype, layers, native):
     def step(cache, x):

@@ -59,6 +59,22 @@ def test_the_operations_give_what_they_do_on_one_device(kind, options):
     assert after.k.addressable_shards[0].data.shape[after._head_axis] == 1
 
 
+def test_a_paged_int8_cache_inside_a_shard_map_over_the_heads():
+    def run(x):
+        sizes = SIZES | {"num_kv_heads": x.shape[1]}
+        cache = jattn.KVCache.create(batch=4, dtype=jnp.int8, **sizes, **PAGES)
+        output, cache = jattn.decode(x, x, x, cache)
+        return output, cache.page_table
+
+    by_head, mesh = P(None, "model"), mesh_of(AxisType.Auto)
+    output, table = jax.jit(
+        jax.shard_map(run, mesh=mesh, in_specs=by_head, out_specs=(by_head, P()))
+    )(X)
+    wanted = oracle.attention(X, X, X, allowed=np.tri(5, dtype=bool))[0]
+    np.testing.assert_allclose(output, wanted, atol=0.04)
+    assert (table >= 0).sum() == 4 * 3
+
+
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
 def test_a_step_of_a_paged_stack_split_by_heads_gathers_nothing(kind):
     stack = jattn.KVCache.create(batch=(3, 4), **SIZES, **PAGES)

@@ -20,7 +20,10 @@ Scatter = Callable[..., Array]
 
 
 def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
-    """`scatter` on [..., heads, capacity, d], [..., heads, seq, d] and [..., 1, seq]."""
+    """`scatter` on [..., heads, capacity, d], [..., heads, seq, d] and [..., 1, seq].
+
+    The capacity and d may each be several axes, as a reshape beside the C++ makes XLA copy.
+    """
     arrays = stored, new, slots
     mesh = sharding.mesh_of(map(jax.typeof, arrays))
     if (
@@ -34,10 +37,11 @@ def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
 
 
 def _in_place(stored: Array, new: Array, slots: Array) -> Array:
-    *batch, heads, _, width = stored.shape
+    *batch, heads = stored.shape[: slots.ndim - 1]
+    row = stored.shape[stored.ndim - (new.ndim - slots.ndim) :]
     # The C++ trusts these shapes.
-    new = jnp.broadcast_to(new.astype(stored.dtype), (*batch, heads, slots.shape[-1], width))
-    slots = jnp.broadcast_to(slots.astype(jnp.int32), (*batch, *slots.shape[-2:]))
+    new = jnp.broadcast_to(new.astype(stored.dtype), (*batch, heads, slots.shape[-1], *row))
+    slots = jnp.broadcast_to(slots.astype(jnp.int32), (*batch, 1, slots.shape[-1]))
     return jax.ffi.ffi_call("jattn_store", stored, input_output_aliases={0: 0})(stored, new, slots)
 
 

@@ -9,13 +9,15 @@ namespace ffi = xla::ffi;
 namespace {
 
 // The cache is [..., heads, capacity, width], its new rows [..., heads, count, width], and their
-// slots [..., 1, count]. The result is the first argument's memory.
+// slots [..., 1, count]. The capacity and the width may each be several axes. There is at least
+// one new number. The result is the first argument's memory.
 ffi::Error store(ffi::AnyBuffer, ffi::AnyBuffer rows, ffi::Buffer<ffi::S32> slots,
                  ffi::Result<ffi::AnyBuffer> cache) {
-  const int64_t* const end = cache->dimensions().end();
-  const int64_t heads = end[-3], capacity = end[-2], count = slots.dimensions().back();
+  const int64_t heads = rows.dimensions()[slots.dimensions().size() - 2];
+  const int64_t count = slots.dimensions().back();
   const int64_t examples = slots.element_count() / count;
-  const size_t bytes = end[-1] * ffi::ByteWidth(cache->element_type());
+  const size_t bytes = rows.size_bytes() / (examples * heads * count);
+  const int64_t capacity = cache->size_bytes() / (examples * heads * bytes);
   const char* from = static_cast<const char*>(rows.untyped_data());
   char* to = static_cast<char*>(cache->untyped_data());
   for (int64_t head = 0; head < examples * heads; ++head, to += capacity * bytes) {
