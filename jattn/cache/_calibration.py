@@ -71,6 +71,10 @@ def _fit(
 ) -> Cache:
     heads = _heads_to_check(cache, is_due, step)
     used = jnp.minimum(step.progress(cache)[1], cache.capacity)
+    if cache._is_paged:  # a few shared pages are copied, but never a long prompt that beams share
+        few, pages = jnp.where(is_due & (used < _SAMPLE), used, 0), -(-_SAMPLE // cache.k.shape[-2])
+        cache, _ = _pages.reserve(cache, jnp.zeros_like(used), few, _SAMPLE, pages, step.layer)
+        heads &= ~_pages.shares_a_page(cache, step.layer)[..., None]
     old = Normalization(*step.select_layer((cache.k_mean, cache.k_spread)))
     stride = jnp.maximum(-(-used // _SAMPLE), 1)[..., None]
     slots = count_from(jnp.zeros_like(used), _SAMPLE) * stride
@@ -95,11 +99,6 @@ def _fit(
         keys, recent, q_squares, new
     )
     changes = heads & (is_better | (used == 0)[..., None])
-    if cache._is_paged:  # a few shared pages are copied, but never a long prompt that beams share
-        few = jnp.where(is_due & (used < _SAMPLE), used, 0)  # by length, so all devices agree
-        pages = -(-_SAMPLE // cache.k.shape[-2])
-        cache, _ = _pages.reserve(cache, jnp.zeros_like(used), few, _SAMPLE, pages, step.layer)
-        changes &= ~_pages.shares_a_page(cache, step.layer)[..., None]
     return _round_again(cache, old, new, changes, jnp.where(changes.any(-1), used, 0), step)
 
 
