@@ -124,11 +124,11 @@ class Options(struct.PyTreeNode):
 
         k and v may hold several `copies` of each of the caller's heads.
         """
-        table, shapes = self.page_table, (k, v)
+        table, shapes = self.page_table, list[Any]((k, v))
         if table is not None:  # the sizes of the keys that the pages stand for
             slots = (*table.shape[:-1], k.shape[0], table.shape[-1] * k.shape[2])
-            shapes = tuple(jax.ShapeDtypeStruct((*slots, x.shape[-1]), x.dtype) for x in (k, v))
-        grid = grid_of(q, *shapes, quantized=self.k_scale is not None)
+            shapes = [jax.ShapeDtypeStruct((*slots, x.shape[-1]), x.dtype) for x in (k, v)]
+        grid = grid_of(q, shapes[0], shapes[1], quantized=self.k_scale is not None)
         if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
             return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, k, v)
         stored, heads_axis = (k, v, self.k_scale, self.v_scale), len(grid.batch)

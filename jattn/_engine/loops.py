@@ -137,8 +137,8 @@ def _follow(plan: Plan, wanted: Array, tiling: Tiling, step: Step[State], state:
         more = block + 1 < ends[run]
         return jnp.where(more, run, upcoming[run + 1]), jnp.where(more, offset + 1, 0), state
 
-    first = match_varying_axes((upcoming[0], jnp.int32(0)))
-    return lax.while_loop(lambda carry: carry[0] < runs, advance, (*first, state))[2]
+    run, offset = match_varying_axes((upcoming[0], jnp.int32(0)))
+    return lax.while_loop(lambda carry: carry[0] < runs, advance, (run, offset, state))[2]
 
 
 def _strips_to_fit(call: Call, tiling: Tiling, step: Step[State], state: State) -> State:

@@ -45,7 +45,7 @@ class Tiled:
         for part in (each.call for each in split(call)):
             tile = kernel.tile(part) if kernel else self.choose_tile(part, device.platform)
             if part.key_list is None:
-                blocks = searched_plan(part, tile).count().astype(jnp.float32)
+                blocks = searched_plan(part, tile).blocks_read().astype(jnp.float32)
                 read.append(blocks.mean() / Tiling(part.shape, tile).counts[-1])
             else:
                 read.append(jnp.float32(part.key_count / part.shape[-1]))

@@ -37,8 +37,8 @@ class Plan(NamedTuple):
     def starts(self) -> Array:
         return _starts(self.ends)
 
-    def count(self) -> Array:
-        """How many blocks each row reads."""
+    def blocks_read(self) -> Array:
+        """How many, for each row."""
         return jnp.where(self.cover == EMPTY, 0, self.ends - self.starts).sum(-1, dtype=jnp.int32)
 
     def cover_of(self, blocks: Array) -> Array:

@@ -109,7 +109,7 @@ def selected(indices: ArrayLike, *, q_block: int = 1, k_block: int = 1) -> Mask:
             "For one list that all heads share, write indices[..., None, :, :]."
         )
     array = array if array.dtype == jnp.int32 else saturated(array)
-    return Selected(array, *(min(int(size), kinds.UNBOUNDED) for size in (q_block, k_block)))
+    return Selected(array, min(int(q_block), kinds.UNBOUNDED), min(int(k_block), kinds.UNBOUNDED))
 
 
 def from_fn(fn: Callable[..., Any], *arrays: ArrayLike) -> Mask:
