@@ -32,7 +32,9 @@ class Variant(peers.Case):
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
         """From JSON, in which tuples have become lists."""
-        return cls(**{name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()})
+        sizes = {name: tuple(x) for name, x in fields.items() if isinstance(x, list)}
+        fields = {**fields, **sizes}
+        return cls(**fields)
 
     @property
     def decodes(self) -> bool:

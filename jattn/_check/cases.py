@@ -80,7 +80,8 @@ class Case:
         """Gives the same as `results`, each time that it is called."""
         arrays, cotangent = jax.device_put((arrays, cotangent))
         if self.cached:
-            step = decoding_step(*(arrays[x] for x in "qkv"), self.lengths, backend=backend)
+            q, k, v = (arrays[name] for name in "qkv")
+            step = decoding_step(q, k, v, self.lengths, backend=backend)
             return lambda: {"output": step()}
         return partial(jax.jit(partial(self.results, backend=backend)), arrays, cotangent)
 
