@@ -26,8 +26,10 @@ from benchmarks.suites import MAIN_SUITES, Bench
 from benchmarks.timing import Result
 from jattn._backends.native import library
 
-CPU_SUITES = (*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer, drop_ins, page)
-CPU_SUITES += (statistics_suite, caches, *CHOSEN_SUITES)
+CPU_SUITES = (
+    *(*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer),
+    *(drop_ins, page, statistics_suite, caches, *CHOSEN_SUITES),
+)
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
 ROW = "{:<48}{:<18}{:<32}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"
 

@@ -39,11 +39,11 @@ def test_forward_spills_nothing(apart, features, width):
 @pytest.mark.parametrize(
     ("features", "options"),
     [
-        ("causal, half bias", {"d_k": 256, "q_len": 1001, "dtype": "float16"}),
         (
-            "own mask, own modifier, dropout, sinks",
-            {"d_k": 64, "d_v": 80, "q_len": 40, "x64": True},
+            "causal, half bias, dropout",
+            {"d_k": 256, "q_len": 1001, "dtype": "float16", "x64": True},
         ),
+        ("own mask, own modifier, sinks", {"d_k": 64, "d_v": 80, "q_len": 40}),
     ],
 )
 def test_backward(apart, features, options):
