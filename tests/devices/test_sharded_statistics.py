@@ -63,3 +63,15 @@ def test_an_accelerators_tiles_need_no_partitioning_rule(monkeypatch):
     monkeypatch.setattr(sharding, "may_be_split_by_compiler", lambda mesh: False)
     monkeypatch.setattr(primitive, "Loops", lambda *args: Loops(*args[:-1], "cuda"))
     check("wide-tiles", "auto", P("data", "model"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "spec"),
+    [("auto", "auto", P("data", "model")), ("tiled", "explicit", P("data", None, "model"))],
+)
+def test_selected_keys(backend, kind, spec):
+    mesh = mesh_of(kind, data=2, model=2)
+    problem = Problem(("|", ("selected", 4, 3, 2, "kv_head"), "causal"), kv_heads=2, q_len=14)
+    q, k = put(mesh, spec, problem.arrays["q"]), put(mesh, P(*spec[:2]), problem.arrays["k"])
+    options = problem.options({}) | {"top": 3, "map_size": 5, "backend": backend}
+    assert_matches(jax.jit(lambda *qk: jattn.statistics(*qk, **options))(q, k), problem, 3, 5)
