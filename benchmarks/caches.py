@@ -32,8 +32,8 @@ class Sizes(NamedTuple):
 
     def filled(self, k: np.ndarray, v: np.ndarray, **kind: Any) -> KVCache:
         """A cache of these tokens, with as much room again."""
-        sizes = {"capacity": 2 * self.stored, "num_kv_heads": self.kv_heads, "d_k": self.width}
-        cache = KVCache.create(batch=len(k), **sizes, **kind)
+        kind |= {"capacity": 2 * self.stored, "num_kv_heads": self.kv_heads, "d_k": self.width}
+        cache = KVCache.create(batch=len(k), **kind)
         return jattn.decode(k, k, v, cache, mask=jattn.masks.window(0))[1]
 
     def pool(self, examples: int, spare: int) -> dict[str, int]:
@@ -64,8 +64,8 @@ def _stepper(
     """Decodes `token` after k and v, and takes it back. Its name gives the cache's size."""
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def step(cache: KVCache, *qkv: jax.Array) -> tuple[jax.Array, KVCache]:
-        output, cache = jattn.decode(*qkv, first(cache))
+    def step(cache: KVCache, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, KVCache]:
+        output, cache = jattn.decode(q, k, v, first(cache))
         return output, cache.rewind(1)
 
     def expected() -> list[np.ndarray]:
@@ -74,7 +74,7 @@ def _stepper(
         return [_expected(token[0], *both)]
 
     arrays, mib = jax.device_put(token), sum(x.nbytes for x in jax.tree.leaves(cache)) / 2**20
-    program = step.lower(cache, *arrays).compile()
+    program: Any = step.lower(cache, *arrays).compile()
 
     def run() -> jax.Array:
         nonlocal cache

@@ -318,6 +318,7 @@ def _fields(cache: KVCache) -> dict[str, Any]:
 def _from_fields(**fields: Any) -> KVCache:
     """The variant that has these fields."""
     floating: Any
+    int8: Any
     floating, int8 = KVCache, Int8Cache
     if "page_table" in fields:
         floating, int8 = PagedCache, PagedInt8Cache

@@ -194,7 +194,7 @@ def _attend(
             options = options.replace(mask=mask, key_positions=positions)
 
     def reading(contents: dict[str, Array], readable: Array) -> Reading:
-        fields = {
+        fields: dict[str, Any] = {
             "key_positions" if name == "positions" else name: x for name, x in contents.items()
         }
         if cache.v.shape[-1] == 0:  # the keys are the values too
@@ -226,8 +226,8 @@ def _attend_int8(
 ) -> tuple[Any, Reading]:
     adapted, exact = _int8.adapt_query(cache, q, step, options)
     quicker = _int8.without_needless_shift(exact)
-    result, (*qkv, read) = _attend(adapted, before, cache, rows, step, quicker)
-    reading = (*qkv, read.replace(score_mod=exact.score_mod))
+    result, (_, k, v, read) = _attend(adapted, before, cache, rows, step, quicker)
+    reading = adapted, k, v, read.replace(score_mod=exact.score_mod)
     if options.return_lse:
         return (_int8.adapt_output(cache, result[0], q, step), result[1]), reading
     return _int8.adapt_output(cache, result, q, step), reading

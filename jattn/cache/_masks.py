@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -83,9 +83,12 @@ def is_refused(
     for test, terms in (_opens_unseen_keys, opening), (_is_prefix_lm, opaque):
         for term in terms:
             arrays = term.on_grid(grid), positions, first, end
-            by_head = on_shards(lambda arrays, test=test: test(*arrays), arrays, positions.rank)
-            refused |= by_head.any((-4, -3, -2, -1))
+            refused |= _on_shards(test, *arrays).any((-4, -3, -2, -1))
     return refused & (counts > 0)
+
+
+def _on_shards(fn: Callable[..., Array], mask: Mask, positions: Positions, *ends: Array) -> Array:
+    return on_shards(lambda arrays: fn(*arrays), (mask, positions, *ends), positions.rank)
 
 
 def _rows(
@@ -133,14 +136,12 @@ def readable_slots(
     if (mask := intersect(*terms)) is None or grid.q_len == 0:
         return None
 
-    def last_row(arrays: tuple[Mask, Positions, Array, Array]) -> Array:
-        mask, positions, start, end = arrays
+    def last_row(mask: Mask, positions: Positions, start: Array, end: Array) -> Array:
         return _rows(mask, positions, start, [end - 1])[1]
 
     grid = replace(grid, k_len=cache.capacity)
     ends = (grid.per_example("lengths", x) for x in (start, start + counts))
-    arrays = mask.on_grid(grid), grid.positions(start), *ends
-    return on_shards(last_row, arrays, len(grid.batch) + 4).any((-3, -2))
+    return _on_shards(last_row, mask.on_grid(grid), grid.positions(start), *ends).any((-3, -2))
 
 
 def _has_padding(term: Mask) -> bool:

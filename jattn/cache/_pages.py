@@ -85,11 +85,14 @@ def pages_reached(slots: int, page_size: int) -> int:
 
 def read(cache: Cache, pool: Array, slots: Array, layer: Array | None = None) -> Array:
     """[*batch, kv_heads, n, ...]: the rows in each example's `slots`, [*batch, n]."""
-    places = _places(cache, of_layer(cache.page_table, layer), slots)
-    flat = lax.collapse(pool, cache._head_axis + 1, cache._head_axis + 3)
-    rows, axis = _slots.read(of_layer(flat, layer), places[..., None, :]), places.ndim
-    rows = rows.reshape(*rows.shape[:axis], *slots.shape[-2:], *rows.shape[axis + 1 :])
-    return rows.swapaxes(axis - 1, axis) if slots.ndim > 1 else rows
+
+    def one_pool(pool: Array, table: Array, slots: Array) -> Array:
+        columns, offsets = jnp.divmod(slots, pool.shape[2])
+        pages = jnp.take_along_axis(table, columns, -1, mode="clip")
+        return jnp.moveaxis(pool.at[:, pages, offsets].get(mode="clip"), 0, slots.ndim - 1)
+
+    pool, table = of_layer((pool, cache.page_table), layer)
+    return _over_pools(one_pool, table)(pool, table, slots)
 
 
 def write(

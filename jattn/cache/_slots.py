@@ -88,33 +88,28 @@ def write(stored: Array, new: Array, slots: Array, layer: Array | None = None) -
 
 
 def _scatter(stored: Array, new: Array, slots: Array) -> Array:
-    if stored.ndim > new.ndim:
-        by_slot = lax.collapse(stored, slots.ndim - 1, slots.ndim + 1)
-        return _scatter(by_slot, new, slots).reshape(stored.shape)
-    if slots.ndim == 2:
-        new, slots = _with_spare_row(stored, new, slots)
-        return stored.at[:, slots[0]].set(new, mode="drop")
-    if len(new) == len(stored):
+    if slots.ndim > 2 and len(new) == len(stored):
         return jax.vmap(_scatter)(stored, new, slots)  # map_axes would make XLA copy the cache
-    return _scatter_in_one_layer(stored, *_with_spare_row(stored, new, slots))
-
-
-def _with_spare_row(stored: Array, new: Array, slots: Array) -> tuple[Array, Array]:
-    """One more row to drop, as XLA turns a scatter of a single row into a copy of the cache."""
     axis = slots.ndim - 1
-    ends = [(0, int(each == axis)) for each in range(new.ndim)]
-    return jnp.pad(new, ends), jnp.pad(slots, ends[: axis + 1], constant_values=stored.shape[axis])
+    sizes = stored.shape[axis:][: 1 + stored.ndim - new.ndim]
+    # One more row to drop, as XLA turns a scatter of a single row into a copy of the cache.
+    new = jnp.pad(new, [(0, int(each == axis)) for each in range(new.ndim)])
+    ends = [(0, 0)] * (axis - 1) + [(0, 1)]
+    slots = jnp.pad(slots[..., 0, :], ends, constant_values=math.prod(sizes))
 
+    def indices(slots: Array) -> tuple[Array, ...]:  # reshaping a pool may copy it too
+        return (slots,) if len(sizes) == 1 else jnp.divmod(slots, sizes[1])
 
-def _scatter_in_one_layer(stack: Array, new: Array, slots: Array) -> Array:
-    """All layers but one drop their rows, so `new` need not be repeated for them."""
-    rank, slots = slots.ndim - 3, slots[..., 0, :]
-    indices = jnp.stack([lax.argmin(slots, 0, jnp.int32), slots.min(0)], -1)
+    if axis == 1:
+        return stored.at[:, *indices(slots)].set(new, mode="drop")
+    # A stack, whose layers drop their rows except for one. So `new` is not repeated for them.
+    rank, indexed = axis - 2, (0, *range(axis, axis + len(sizes)))
     axes = lax.ScatterDimensionNumbers(
         update_window_dims=(rank, *range(rank + 2, new.ndim - 1)),
-        inserted_window_dims=(0, rank + 2),
-        scatter_dims_to_operand_dims=(0, rank + 2),
+        inserted_window_dims=indexed,
+        scatter_dims_to_operand_dims=indexed,
         operand_batching_dims=tuple(range(1, rank + 1)),
         scatter_indices_batching_dims=tuple(range(rank)),
     )
-    return lax.scatter(stack, indices, new[0], axes, mode="drop")
+    places = jnp.stack([lax.argmin(slots, 0, jnp.int32), *indices(slots.min(0))], -1)
+    return lax.scatter(stored, places, new[0], axes, mode="drop")
