@@ -142,7 +142,7 @@ def _claim(
     old = jnp.where(written, jnp.take_along_axis(table, columns, 1, mode="clip"), -1)
     holders = _holders(table, pages)
     needed = written & ((old < 0) | (holders[old] > 1))
-    examples = jnp.arange(len(table), dtype=jnp.int32)[:, None]
+    examples = jnp.arange(table.shape[0], dtype=jnp.int32)[:, None]
 
     def take_pages(_: Any) -> tuple[Array, Array, Array]:
         new, found = _share_out(needed, old, holders, examples)

@@ -88,7 +88,7 @@ def write(stored: Array, new: Array, slots: Array, layer: Array | None = None) -
 
 
 def _scatter(stored: Array, new: Array, slots: Array) -> Array:
-    if slots.ndim > 2 and len(new) == len(stored):
+    if slots.ndim > 2 and new.shape[0] == stored.shape[0]:
         return jax.vmap(_scatter)(stored, new, slots)  # map_axes would make XLA copy the cache
     axis = slots.ndim - 1
     sizes = stored.shape[axis:][: 1 + stored.ndim - new.ndim]
