@@ -77,7 +77,8 @@ def _candidates() -> list[Path]:
     """
     if forced := os.environ.get("JATTN_LIBRARY"):
         return [Path(forced).absolute()]
-    paths = (Path(root, _FILE).absolute() for root in (Path(__file__).parents[3], *sys.path))
+    roots = [str(Path(__file__).parents[3]), *sys.path]
+    paths = (Path(root, _FILE).absolute() for root in roots)
     return [path for path in dict.fromkeys(paths) if os.path.exists(path)]
 
 
