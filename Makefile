@@ -83,6 +83,7 @@ dist/.built: pyproject.toml $(KERNEL_SOURCES) $(shell git ls-files 'jattn*' trai
 
 # The kernel's tests on other builds of it
 
+KERNEL_TESTS := tests/backends/native tests/backends/test_selected.py tests/backends/test_stored_keys.py -k native
 WARNINGS := -Wall -Wextra -Werror
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 build_clang := CC=clang CXX=clang++ JATTN_CXXFLAGS="$(WARNINGS)"
@@ -97,13 +98,13 @@ build/%/libjattn.so: $(KERNEL_SOURCES) | $(TOOLS)/uv
 	cp $(@D)/jattn/_backends/native/libjattn.so $@
 
 test-clang: build/clang/libjattn.so $(VENV)/.has-test
-	$(WITH_THAT_BUILD) $(PYTEST) tests/backends/native $(ARGS)
+	$(WITH_THAT_BUILD) $(PYTEST) $(KERNEL_TESTS) $(ARGS)
 
 # Python was not built with the sanitizer, so its runtime is preloaded, and libstdc++ with it for
 # exceptions. Python does not free everything at exit, so leaks are not checked.
 test-sanitized: build/sanitized/libjattn.so $(VENV)/.has-test
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 $(WITH_THAT_BUILD) $(PYTEST) --capture=sys tests/backends/native $(ARGS)
+	ASAN_OPTIONS=detect_leaks=0 $(WITH_THAT_BUILD) $(PYTEST) --capture=sys $(KERNEL_TESTS) $(ARGS)
 
 test-neon: build/neon/libjattn.so build/arm64/.ready
 	$(WITH_THAT_BUILD) JAX_PLATFORMS=cpu PYTHONDONTWRITEBYTECODE= PYTHONPATH=build/arm64/site-packages \

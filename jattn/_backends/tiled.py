@@ -4,13 +4,10 @@ import math
 from collections.abc import Sequence
 
 from jattn._core.checks import Shape
-from jattn._engine.call import Call
-from jattn._engine.loops import STRIPS
+from jattn._engine.call import FEW_QUERIES, Call
+from jattn._engine.loops import ACCELERATOR_SCORES, STRIPS, suits_strips
 from jattn._engine.online import Tiled
 from jattn.masks._normal_form import sort_terms
-
-FEW_QUERIES = 32  # as in a step of decoding
-ACCELERATOR_SCORES = 2**28  # the most that a call may hold at one time: 1 GiB of float32
 
 _CPU_SIDE = 512  # a float32 tile of 512 x 512 scores stays in the second-level cache
 _ACCELERATOR_SIDE = 1024
@@ -47,14 +44,18 @@ def accelerator_tile(call: Call) -> Shape:
         return (*leading, queries, min(keys, call.key_count))
     if q_len <= FEW_QUERIES and (call.mask is not None or call.k_scale is not None):
         return (*leading, q_len, _even_split(k_len, _decoding_keys(call, heads)))
+    if suits_strips(call):
+        side = max(math.ceil(q_len / STRIPS), _SMALLEST_SIDE)
+        return (*leading, _even_split(q_len, side), _even_split(k_len, side))
     side = _side(call, _ACCELERATOR_SIDE)
     while side < _ACCELERATOR_SIDE and heads * side**2 < _FEWEST_SCORES:
         side *= 2
-    if call.mask is not None and heads * q_len * k_len <= ACCELERATOR_SCORES:
-        side = max(math.ceil(q_len / STRIPS), _SMALLEST_SIDE)
     while side > _SMALLEST_SIDE and heads * min(q_len, side) * side > ACCELERATOR_SCORES // 2:
         side //= 2
-    return (*leading, _even_split(q_len, side), _even_split(k_len, side))
+    queries = _even_split(q_len, side)
+    # A chunk of a prompt has few queries, so it takes more keys, but still skips an empty cache.
+    keys = max(side, min(_FEWEST_SCORES // (heads * queries), k_len // 8))
+    return (*leading, queries, _even_split(k_len, keys))
 
 
 def _decoding_keys(call: Call, heads: int) -> int:

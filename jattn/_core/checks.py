@@ -52,6 +52,16 @@ def as_integers(name: str, value: Any) -> Array:
     return array
 
 
+def as_indices(name: str, value: Any) -> Array:
+    """Flags are refused, as converting them would give the indices 0 and 1."""
+    if as_array(name, value).dtype == jnp.bool_:
+        raise TypeError(
+            f"{name} must list indices, got booleans. Find the True ones with "
+            "jnp.flatnonzero(flags, size=n, fill_value=-1)."
+        )
+    return as_integers(name, value)
+
+
 def as_counts(name: str, value: Any) -> Array:
     """Numbers of keys, in int32. No position is larger, so larger ones mean all keys."""
     known = concrete(value)

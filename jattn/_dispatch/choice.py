@@ -13,10 +13,11 @@ from jattn._backends.native import backend as native
 from jattn._backends.splash import backend as splash
 from jattn._core.checks import Shape
 from jattn._engine import sharding
-from jattn._engine.call import Backend, Call, Output
+from jattn._engine.call import FEW_QUERIES, Backend, Call, Output
 from jattn._engine.device import Device, target
 from jattn._engine.kernel import Kernel
 from jattn._engine.key_list import has_selected
+from jattn._engine.loops import ACCELERATOR_SCORES
 from jattn._engine.online import Tiled
 from jattn._engine.opaque import Opaque
 from jattn.masks._kinds import depends_on_position
@@ -38,7 +39,7 @@ AUTO = ("cudnn", "splash", "native", "reference", "tiled")
 # unless there is much to skip.
 CPU_SCORE_BYTES = 4 * 2**20
 MOST_KEYS = 512
-ACCELERATOR_SCORE_BYTES = 4 * tiled.ACCELERATOR_SCORES
+ACCELERATOR_SCORE_BYTES = 4 * ACCELERATOR_SCORES
 ACCELERATOR_SKIPPING_BYTES = 32 * 2**20
 
 
@@ -146,7 +147,7 @@ def _too_large_at_once(call: Call, platform: str) -> str | None:
         return "it would gather whole sequences, or read keys that are not selected"
     size = math.prod(call.shape) * call.dtype.itemsize
     if platform != "cpu" and call.mask is not None:
-        if call.shape[-2] <= tiled.FEW_QUERIES and call.shape[-1] > MOST_KEYS:
+        if call.shape[-2] <= FEW_QUERIES and call.shape[-1] > MOST_KEYS:
             return "it would read the empty part of a cache too"
         if size > ACCELERATOR_SKIPPING_BYTES and depends_on_position(call.mask):
             return f"it skips nothing, and its scores would take {size / 2**20:,.1f} MiB"

@@ -32,6 +32,9 @@ _HALF_PRODUCTS = {
 CHECKPOINT_NAME = "jattn"
 """What the backward pass needs carries this name, for `save_only_these_names`."""
 
+FEW_QUERIES = 32
+"""A call with no more is taken for a step of decoding, in which reading K and V is the work."""
+
 STORED = ("k", "v", "k_scale", "v_scale")
 """The fields of a call that a cache holds."""
 

@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
 
 def has_selected(call: Call) -> bool:
-    return call.mask is not None and _first_selected(call.mask) is not None
+    return call.mask is not None and _first_gatherable(call.mask) is not None
 
 
 def split(call: Call) -> list[Part]:
@@ -37,7 +37,7 @@ def split(call: Call) -> list[Part]:
 
     In `window | selected`, one part reads the window, and the other the listed keys outside it.
     """
-    selected = None if call.mask is None else _first_selected(call.mask)
+    selected = None if call.mask is None else _first_gatherable(call.mask)
     if call.mask is None or selected is None or selected.sizes[1] != call.shape[-1]:
         return [Part(call)]  # a device that sees some of the keys evaluates the mask
     on_list, elsewhere = (_assume(call.mask, selected, value) for value in (True, False))
@@ -50,11 +50,11 @@ def split(call: Call) -> list[Part]:
     )
 
 
-def _first_selected(mask: Mask) -> Selected | None:
+def _first_gatherable(mask: Mask) -> Selected | None:
     """Not one under `~`, which reads nearly all keys."""
     if type(mask) not in (And, Or):
         return mask if type(mask) is Selected and mask.indices.shape[-1] else None
-    found = (_first_selected(each) for each in operands(mask, type(mask)))
+    found = (_first_gatherable(each) for each in operands(mask, type(mask)))
     return next((each for each in found if each is not None), None)
 
 

@@ -5,6 +5,7 @@ A GPU waits for the host at every turn of a loop whose trip count is not known.
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,8 @@ def _planned(
         zero = jnp.zeros((1, 1, 1, 1, 1))
         # Two heads show whether the mask looks at the head.
         positions = Grid((), 2, 1, *lengths).positions(jnp.int32(offset))
-        call = Call(zero, zero, zero, positions, mask, None, None, None, None, 1.0, None, lengths)
+        unused: Any = dict.fromkeys(["bias", "score_mod", "sinks", "dropout", "precision"])
+        call = Call(zero, zero, zero, positions, mask, scale=1.0, in_order_at=lengths, **unused)
         return searched_plan(call, (1, 1, *tile))
 
     def run() -> Plan:

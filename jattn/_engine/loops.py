@@ -16,7 +16,7 @@ from jattn._core.squeezed import Squeezed, restore
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import STORED, Call
 from jattn._engine.known_tiles import known_tiles
-from jattn._engine.plan import EMPTY, FULL, PARTIAL, Plan, plan_for
+from jattn._engine.plan import EMPTY, FULL, PARTIAL, plan_for, run_starts
 from jattn._engine.search import searched_plan
 from jattn._engine.tiling import Tile, Tiling, unravel
 from jattn.masks._kinds import Dense, intersect
@@ -27,22 +27,31 @@ Visit = Callable[[Tile, Call, Array | None, State], State]
 """Takes a tile, the call cut to it, and the scores that may be read, or None for all."""
 Step = Callable[[Tile, State], State]
 
+ACCELERATOR_SCORES = 2**28  # the most that a call may hold at one time: 1 GiB of float32
 STRIPS = 4
-"""On an accelerator, up to this many rows of tiles each become one wide tile, with no loop."""
 _WIDTHS = 1, 2, 4, 8  # of the strips that a step of decoding chooses from, in eighths of a tile
+
+
+def suits_strips(call: Call) -> bool:
+    """On an accelerator, a short causal call becomes STRIPS wide tiles, with no loop."""
+    is_known = sort_terms(call.mask).window is not None and call.known_offset is not None
+    return is_known and math.prod(call.shape) <= ACCELERATOR_SCORES
 
 
 class Loops:
     def __init__(self, call: Call, grid: Shape, tile: Shape, platform: str) -> None:
-        self.grid, self.platform, self._whole = grid, platform, call
+        self.grid, self.platform, self._call = grid, platform, call
         if call.key_list is not None:  # the tiles then run along the list
             call = call.replace(key_list=call.key_list.without_repeats())
             grid = (*grid[:-1], call.key_count)
-        self.tiling, self._call = Tiling(grid, tile), jax.tree.map(Squeezed, call)
+        self.tiling, self._squeezed = (
+            Tiling(grid, tile),
+            jax.tree.map(Squeezed, call),
+        )  # to cut from
 
     def over_tiles(self, visit: Visit[State], state: State) -> State:
         """Visit each tile that may hold a readable score, once. Tiles may differ in width."""
-        call, tiling = self._whole, self.tiling
+        call, tiling = self._call, self.tiling
         masked, unmasked = (functools.partial(self._step, visit, x) for x in (True, False))
         count, plain = math.prod(tiling.counts), call.mask is None and call.bias is None
         decodes = call.fused_products and call.mask is not None and call.key_list is None
@@ -54,25 +63,22 @@ class Loops:
             return self._on_accelerator(masked, state)
         plan = searched_plan(call, tiling.tile, mask_last=True)
         if tiling.counts[-1] == 1:  # not worth compiling two loops for
-            return _follow(plan, plan.cover != EMPTY, tiling, masked, state)
-        state = _follow(plan, plan.cover == FULL, tiling, unmasked, state)
-        return _follow(plan, plan.cover == PARTIAL, tiling, masked, state)
+            return _follow(plan.ends, plan.cover != EMPTY, tiling, masked, state)
+        state = _follow(plan.ends, plan.cover == FULL, tiling, unmasked, state)
+        return _follow(plan.ends, plan.cover == PARTIAL, tiling, masked, state)
 
     def _on_accelerator(self, step: Step[State], state: State) -> State:
         """Masking costs little there, but every step costs much. So take few, of known number."""
-        call, tiling = self._whole, self.tiling
+        call, tiling = self._call, self.tiling
         *leading, rows, _ = tiling.counts
         zeros, spans_batch = [jnp.int32(0)] * len(leading), math.prod(leading) == 1
-        window = sort_terms(call.mask).window
-        if spans_batch and rows <= STRIPS and window is not None:
-            known = known_tiles(window, call, tiling.tile)
-            if known is not None:
-                for row in np.unique(known[:, 0]):
-                    blocks = known[known[:, 0] == row, 1]
-                    state = step(
-                        tiling.strip([*zeros, jnp.int32(row)], blocks[0], len(blocks)), state
-                    )
-                return state
+        if spans_batch and rows <= STRIPS and suits_strips(call):
+            window = known_tiles(sort_terms(call.mask).window, call, tiling.tile)
+            assert window is not None
+            for row in np.unique(window[:, 0]):
+                blocks = window[window[:, 0] == row, 1]
+                state = step(tiling.strip([*zeros, jnp.int32(row)], blocks[0], len(blocks)), state)
+            return state
         known = known_tiles(call.mask, call, tiling.tile) if spans_batch else None
         if known is not None:
             index = jnp.asarray(known)
@@ -82,10 +88,10 @@ class Loops:
         if call.fused_products:
             return _strips_to_fit(call, tiling, step, state)
         plan = searched_plan(call, tiling.tile, self.platform)
-        return _follow(plan, plan.cover != EMPTY, tiling, step, state)
+        return _follow(plan.ends, plan.cover != EMPTY, tiling, step, state)
 
     def _step(self, visit: Visit[State], masked: bool, tile: Tile, state: State) -> State:
-        call, listed = self._call, None
+        call, listed = self._squeezed, None
         slots = tile.along(-1)
         if call.key_list is not None:
             size = call.key_list.size
@@ -99,7 +105,7 @@ class Loops:
         else:
             part = tile.cut(call.replace(page_table=None, **dict.fromkeys(STORED)))
             part = part.replace(**_from_pages(call, tile, slots))
-        if self._whole.in_order:  # counted afresh, so that XLA keeps no array of all positions
+        if self._call.in_order:  # counted afresh, so that XLA keeps no array of all positions
             part = part.replace(positions=part.positions._replace(key=slots))
         mask = intersect(part.readable(), tile.fresh(), listed) if masked else None
         return visit(tile, part, None if mask is None else mask.allows(part.positions), state)
@@ -119,11 +125,11 @@ def _repeat(count: int, step: Callable[[Array, State], State], state: State) -> 
     return lax.scan(lambda x, n: (step(n, x), None), state, jnp.arange(count, dtype=jnp.int32))[0]
 
 
-def _follow(plan: Plan, wanted: Array, tiling: Tiling, step: Step[State], state: State) -> State:
+def _follow(ends: Array, wanted: Array, tiling: Tiling, step: Step[State], state: State) -> State:
     """One loop over all blocks of the `wanted` runs."""
     shape = (*tiling.counts[:-1], wanted.shape[-1])
     starts, ends, wanted = (
-        jnp.broadcast_to(x, shape).ravel() for x in (plan.starts, plan.ends, wanted)
+        jnp.broadcast_to(x, shape).ravel() for x in (run_starts(ends), ends, wanted)
     )
     runs = len(ends)
     # For each run, the first one from there on that has a block to visit.
@@ -158,4 +164,4 @@ def _strips_to_fit(call: Call, tiling: Tiling, step: Step[State], state: State) 
         return lax.switch(too_narrow.sum(dtype=jnp.int32), branches, state)
 
     strips = -((first - end) // _WIDTHS[-1])
-    return _follow(Plan(strips, strips), strips > 0, tiling, fitted, state)
+    return _follow(strips, strips > 0, tiling, fitted, state)

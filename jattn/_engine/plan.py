@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 
     @property
     def starts(self) -> Array:
-        return _starts(self.ends)
+        return run_starts(self.ends)
 
     def blocks_read(self) -> Array:
         """How many, for each row."""
@@ -67,7 +67,7 @@ def plan_for(call: Call, tile: Shape, mask_last: bool = False) -> Plan:
         fixed = [jnp.full((1,) * rank, n, jnp.int32) for n in last]
         ends = jnp.concatenate(jnp.broadcast_arrays(*jax.tree.leaves(edges), *fixed), -1)
         ends = ends if len(edges) + len(last) <= 2 else jnp.sort(ends, -1, stable=False)
-        bounds = {key: _within(_starts(ends), *each) for key, each in edges.items()}
+        bounds = {key: _within(run_starts(ends), *each) for key, each in edges.items()}
 
     cover = jnp.full(ends.shape, FULL, jnp.int8)
     if mask is not None:
@@ -147,7 +147,7 @@ def _within(blocks: Array, start: Array, full_start: Array, full_end: Array, end
     return (blocks >= full_start) & (blocks < full_end), (blocks >= start) & (blocks < end)
 
 
-def _starts(ends: Array) -> Array:
+def run_starts(ends: Array) -> Array:
     return lax.pad(ends, jnp.int32(0), [(0, 0, 0)] * (ends.ndim - 1) + [(1, -1, 0)])
 
 

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._engine.call import Call
-
-_FEW_QUERIES = 32  # with more, a tile is busy enough with one example's
+from jattn._engine.call import FEW_QUERIES, Call
 
 
 def fold_sharers(call: Call) -> tuple[Call, Callable[[Array], Array]]:
@@ -17,7 +15,7 @@ def fold_sharers(call: Call) -> tuple[Call, Callable[[Array], Array]]:
     *batch, _, group, q_len, _ = call.shape
     keys = jax.tree.leaves((call.k, call.v, call.k_scale, call.page_table, call.key_list))
     axes = [i for i, n in enumerate(batch) if n > 1 and all(x.shape[i] == 1 for x in keys)]
-    if not axes or q_len > _FEW_QUERIES:
+    if not axes or q_len > FEW_QUERIES:
         return call, lambda x: x
     sizes, at = {i: batch[i] for i in axes} | {len(batch) + 1: group}, len(batch) + 1 - len(axes)
     places = range(at, at + len(sizes))

@@ -43,7 +43,7 @@ class Tiling:
         """A wide tile, which holds this many blocks of keys from `first` on."""
         keys = min(blocks * self.tile[-1], self.grid[-1])
         wide = Tiling(self.grid, (*self.tile[:-1], keys))
-        return Tile(wide, [*row, jnp.int32(0)], first_key=first * self.tile[-1])
+        return Tile(wide, [*row, jnp.int32(0)], strip_start=first * self.tile[-1])
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Tile:
     tiling: Tiling
     index: Index
     slots: Array | None = None  # [..., 1, keys]: where its keys lie, if they are gathered
-    first_key: Any = None  # of a strip
+    strip_start: Any = None  # its first key, if it is a strip
 
     def cut(self, arrays: Any) -> Any:
         def one(x: Array | Squeezed) -> Array:
@@ -112,13 +112,13 @@ class Tile:
 
     def fresh(self) -> Mask | None:
         """The scores that no earlier tile holds."""
-        is_strip = self.first_key is not None
+        is_strip = self.strip_start is not None
         ragged = (i for i in (-2, -1) if self.tiling.ragged(i) or (is_strip and i == -1))
         return intersect(*(Dense(self.along(axis) >= self._start(axis)) for axis in ragged))
 
     def _start(self, axis: int) -> Array:
-        if self.first_key is not None and axis in (-1, len(self.index) - 1):
-            return jnp.asarray(self.first_key, jnp.int32)
+        if self.strip_start is not None and axis in (-1, len(self.index) - 1):
+            return jnp.asarray(self.strip_start, jnp.int32)
         return self.index[axis] * self.tiling.tile[axis]
 
     def _gathers(self, x: Array) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jattn._core.checks import INT32_MAX, Shape, as_integers, check_count, concrete, saturated
+from jattn._core.checks import INT32_MAX, Shape, as_indices, check_count, concrete, saturated
 
 
 def head_sizes(k: Array, v: Array) -> tuple[int, int, int]:
@@ -52,7 +52,7 @@ def per_example(name: str, x: Any, batch: Shape) -> Any:
 
 def as_index_lists(name: str, value: Any, batch: Shape, heads: Shape, limit: Any) -> Array:
     """[*batch, *heads, n] in int32. Raises if a list is known not to be valid below `limit`."""
-    lists, wanted = as_integers(name, value), (*batch, *heads)
+    lists, wanted = as_indices(name, value), (*batch, *heads)
     missing = len(wanted) + 1 - lists.ndim
     leading = (1,) * missing + lists.shape[:-1]
     may_lack_layers = len(batch) > 1
@@ -60,7 +60,8 @@ def as_index_lists(name: str, value: Any, batch: Shape, heads: Shape, limit: Any
         size not in (1, full) for size, full in zip(leading, wanted, strict=True)
     ):
         axes = "[batch, kv_heads or 1, n]" if heads else "[batch, m]"
-        raise ValueError(f"{name} must be {axes}, so start with {wanted}, got {lists.shape}.")
+        shape = ", ".join(map(str, (*wanted, "any")))
+        raise ValueError(f"{name} must be {axes}, here [{shape}], got shape {lists.shape}.")
     if (known := concrete(value)) is not None:
         bound = concrete(limit)
         bound = np.asarray(INT32_MAX) if bound is None else bound

@@ -106,6 +106,12 @@ def _rows(
 
 
 def _opens_unseen_keys(mask: Mask, positions: Positions, start: Array, end: Array) -> Array:
+    if isinstance(mask, Selected):  # a list is short enough to check whole
+        lists, slots = mask.indices[..., 0, 0, :, :], positions.key.shape[-1]
+        first_query = jnp.arange(lists.shape[-2], dtype=jnp.int32)[:, None] * mask.q_block
+        is_real = first_query[(None,) * (lists.ndim - 2)] < end - start
+        unseen = is_real & (lists >= end // mask.k_block) & (end < slots) & (positions.head >= 0)
+        return unseen.any((-2, -1), keepdims=True)
     _, allowed = _rows(mask, positions, start, [start, end - 1])
     return (allowed & (positions.key >= end)).any((-2, -1), keepdims=True)
 

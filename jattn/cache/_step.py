@@ -147,8 +147,9 @@ def check_slots_are_positions(cache: KVCache) -> None:
     if not cache._slots_are_positions:
         kind = "A rolling cache" if cache.window is not None else "After select, a cache"
         raise ValueError(
-            f"{kind} reuses its slots, so it takes no mask or bias with one entry per key. "
-            "Pad on the right and pass lengths=, or look keys up by position with from_fn."
+            f"{kind} reuses its slots, so it takes no mask or bias with one entry per key, "
+            "nor masks.selected. Pad on the right and pass lengths=, or look keys up by "
+            "position with from_fn."
         )
 
 

@@ -18,7 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jattn._core.checks import as_array, as_counts, as_flags, as_integers, check_count, saturated
+from jattn._core.checks import (
+    as_array,
+    as_counts,
+    as_flags,
+    as_indices,
+    as_integers,
+    check_count,
+    saturated,
+)
 from jattn._core.user_function import UserFunction
 from jattn.masks import _kinds as kinds
 from jattn.masks._kinds import Mask
@@ -102,7 +110,7 @@ def selected(indices: ArrayLike, *, q_block: int = 1, k_block: int = 1) -> Mask:
     """
     check_count("selected's q_block", q_block)
     check_count("selected's k_block", k_block)
-    array = as_integers("selected's indices", indices)
+    array = as_indices("selected's indices", indices)
     if array.ndim < 3:
         raise ValueError(
             f"selected's indices must be [..., heads, blocks of queries, n], got {array.shape}. "

@@ -30,7 +30,7 @@ class Mask(struct.PyTreeNode):
     """Which keys each query may read. Make one with the functions of `jattn.masks`."""
 
     public_name: ClassVar[str] = ""
-    uses_position: ClassVar[bool] = False  # of the query
+    uses_position: ClassVar[bool] = True  # of the query; if so, q_offset may be required
     has_entry_per_key: ClassVar[bool] = False  # so in a cache it goes by slot, not by position
     __array_ufunc__: ClassVar[None] = None  # so that `numpy_array & mask` comes to __rand__
 
@@ -104,6 +104,7 @@ def as_mask(value: Any) -> Mask:
 
 class Dense(Mask):
     public_name: ClassVar[str] = "array"
+    uses_position: ClassVar[bool] = False
     has_entry_per_key: ClassVar[bool] = True
     array: Array
 
@@ -134,8 +135,6 @@ class Padding(Dense):
 
 class Interval(Mask):
     """Gives each query one run of key positions."""
-
-    uses_position: ClassVar[bool] = True
 
     def span(self, positions: Positions) -> tuple[Array, Array]:
         """The first and the last position that each query reads."""
@@ -203,6 +202,7 @@ class Chunked(Interval):
 
 class Segments(Mask):
     public_name: ClassVar[str] = "segments"
+    uses_position: ClassVar[bool] = False
     has_entry_per_key: ClassVar[bool] = True
     q_ids: Array
     k_ids: Array

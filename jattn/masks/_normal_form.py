@@ -70,7 +70,7 @@ class Terms:
     intervals: tuple[Mask, ...]  # each gives a query one range of key positions
     valid: tuple[Array, ...]  # one flag per key
     segments: tuple[kinds.Segments, ...]
-    arrays: tuple[Array, ...]  # flags that vary with the query
+    per_query_flags: tuple[Array, ...]
     rest: Mask | None  # what a kernel must evaluate score by score
 
     @property
@@ -91,7 +91,7 @@ class Terms:
 
     @property
     def only_window_and_lengths(self) -> bool:
-        others = self.valid or self.segments or self.arrays or self.rest is not None
+        others = self.valid or self.segments or self.per_query_flags or self.rest is not None
         return not others and all(type(x) in (Window, kinds.Lengths) for x in self.intervals)
 
     def span(self, positions: Positions) -> tuple[Array, Array] | None:
@@ -106,12 +106,6 @@ class Terms:
     def key_count(self) -> Array | None:
         counts = [each.n for each in self.lengths]
         return functools.reduce(jnp.minimum, counts) if counts else None
-
-    def valid_keys(self) -> Array | None:
-        return functools.reduce(jnp.logical_and, self.valid) if self.valid else None
-
-    def array(self) -> Array | None:
-        return functools.reduce(jnp.logical_and, self.arrays) if self.arrays else None
 
 
 def sort_terms(mask: Mask | None) -> Terms:

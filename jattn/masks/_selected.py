@@ -15,6 +15,7 @@ from jattn.masks._kinds import Mask
 
 class Selected(Mask):
     public_name: ClassVar[str] = "selected"
+    uses_position: ClassVar[bool] = False
     has_entry_per_key: ClassVar[bool] = True
     indices: Array  # [..., heads, blocks of queries, n]
     q_block: int = struct.field(pytree_node=False)
@@ -26,6 +27,12 @@ class Selected(Mask):
 
     def on_grid(self, grid: Grid) -> Mask:
         *batch, heads, rows, n = self.indices.shape
+        if len(batch) < len(grid.batch) and max(self.indices.shape[:-2]) > 1:
+            raise ValueError(
+                f"selected's indices have shape {self.indices.shape} and the scores "
+                f"{grid.scores_shape}, so their first axis could mean batch or heads. Write "
+                "indices[:, None] for one list per example, or indices[None] for one per head."
+            )
         wanted = -(-grid.q_len // self.q_block)
         if heads not in (1, grid.kv_heads // grid.copies, grid.heads) or rows != wanted:
             raise ValueError(

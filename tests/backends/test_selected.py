@@ -121,6 +121,7 @@ def test_an_index_out_of_range_is_an_error_or_spoils_only_its_example():
     ("indices", "options", "error", "message"),
     [
         (np.zeros((5, 2), int), {}, ValueError, r"\[\.\.\., heads, blocks of queries, n\]"),
+        (np.zeros((2, 5, 2), bool), {}, TypeError, "flatnonzero"),
         (np.zeros((2, 5, 2)), {}, TypeError, "integers"),
         (np.zeros((2, 5, 2), int), {"q_block": 2}, ValueError, r"\[\.\.\., heads, 3, n\]"),
         (np.zeros((3, 5, 2), int), {}, ValueError, "heads is 4, 2"),
@@ -131,3 +132,24 @@ def test_mistakes_are_named(indices, options, error, message):
     q, k = normal(0, 4, 5, 3), normal(1, 2, 7, 3)
     with pytest.raises(error, match=message):
         jattn.attention(q, k, k, mask=masks.selected(indices, **options))
+
+
+def test_an_axis_that_could_mean_batch_or_heads_is_refused():
+    q = normal(0, 2, 2, 5, 3)
+    with pytest.raises(ValueError, match="batch or heads"):
+        jattn.attention(q, q, q, mask=masks.selected(np.zeros((2, 5, 1), int)))
+
+
+def test_decode_refuses_a_list_that_opens_keys_beyond_the_tokens_in_any_row():
+    q, indices = normal(0, 1, 2, 6, 3), np.zeros((1, 1, 6, 1), int)
+    cache = jattn.KVCache.create(batch=1, capacity=12, num_kv_heads=2, d_k=3)
+
+    def decode(block):
+        indices[0, 0, 3] = block
+        mask = masks.causal() | masks.selected(indices.copy(), k_block=2)
+        return jattn.decode(q, q, q, cache, mask=mask)[0], mask
+
+    output, mask = decode(2)
+    oracle.assert_close(output, jattn.attention(q, q, q, mask=mask, backend="reference"))
+    with pytest.raises(ValueError, match="one call"):
+        decode(3)

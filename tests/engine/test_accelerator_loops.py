@@ -12,6 +12,7 @@ from jattn._dispatch.options import Options
 from jattn._engine.device import Device
 from jattn._engine.online import Tiled
 from jattn._engine.primitive import Sweep
+from jattn._engine.tiling import Tiling
 from tests.support import oracle
 from tests.support.problems import Problem, normal
 
@@ -100,3 +101,10 @@ def test_a_decoding_step_exports_for_a_gpu_and_runs_under_shard_map(as_on_a_gpu)
     output = jax.jit(mapped)(*jax.device_put((q, k, n), jax.NamedSharding(mesh, jax.P("data"))))
     allowed = np.arange(600) < n[:, None, None, None]
     oracle.assert_close(output, oracle.attention(q, k, k, allowed=allowed)[0])
+
+
+@pytest.mark.parametrize("q_len", [33, 512])
+def test_a_chunk_of_a_prompt_takes_few_steps(q_len):
+    q, k = (jax.ShapeDtypeStruct((1, 8, n, 64), np.float32) for n in (q_len, 32768))
+    call = jax.eval_shape(Options.of((1, q_len), mask=masks.causal(), q_offset=9).on_grid, q, k, k)
+    assert 8 <= np.prod(Tiling(call.shape, tiled.accelerator_tile(call)).counts) <= 16

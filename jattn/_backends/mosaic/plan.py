@@ -8,10 +8,9 @@ from jax import Array
 from jattn._backends.mosaic.blocks import WIDEST_SUMS, Blocks, choose, padded_width
 from jattn._backends.mosaic.formula import Formula
 from jattn._core.checks import Shape
-from jattn._engine.call import Call
+from jattn._engine.call import FEW_QUERIES, Call
 from jattn._engine.search import BlockList, key_blocks, query_blocks
 
-FEW_QUERIES = 32
 MANY_OPERATIONS = 32  # on each score; dropout alone takes about 20
 
 

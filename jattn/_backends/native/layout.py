@@ -27,20 +27,24 @@ class Layout(NamedTuple):
     @property
     def squeezed(self) -> Shape:
         """The stored shape. _core/squeezed.py says why it has no axes of size 1."""
-        shape = self._merged(swapped=True) if self.seq_major else self.shape
+        shape = self._with_heads_and_seq(swapped=True) if self.seq_major else self.shape
         return tuple(size for size in shape if size != 1)
 
     def store(self, x: Array) -> Array:
         if self.seq_major:
-            x = x.reshape(self._merged(swapped=False)).swapaxes(self.rank - 4, self.rank - 3)
+            x = x.reshape(self._with_heads_and_seq(swapped=False)).swapaxes(
+                self.rank - 4, self.rank - 3
+            )
         return x.reshape(self.squeezed)
 
     def restore(self, x: Array) -> Array:
         if self.seq_major:
-            x = x.reshape(self._merged(swapped=True)).swapaxes(self.rank - 4, self.rank - 3)
+            x = x.reshape(self._with_heads_and_seq(swapped=True)).swapaxes(
+                self.rank - 4, self.rank - 3
+            )
         return x.reshape(self.shape)
 
-    def _merged(self, swapped: bool) -> Shape:
+    def _with_heads_and_seq(self, swapped: bool) -> Shape:
         """With one axis for the heads and one for the sequence."""
         *batch, kv_heads, group, q_len, k_len = self.shape[: self.rank]
         middle = (kv_heads * group, q_len * k_len)[:: -1 if swapped else 1]

@@ -20,7 +20,7 @@ from jattn._backends.splitter.split import Splitter
 from jattn._backends.splitter.values import Unsupported, Value, inputs_first
 from jattn._core.checks import Shape
 from jattn._core.user_function import type_of
-from jattn._engine.call import Call
+from jattn._engine.call import FEW_QUERIES, Call
 from jattn.masks._kinds import And, FromFn, intersect
 from jattn.masks._normal_form import operands, sort_terms
 
@@ -29,7 +29,6 @@ Differentiated = tuple[tuple[int, Shape], ...]
 
 # A row by distance has q_len + k_len entries. It is used only where that is small beside the
 # queries themselves, so that no step of decoding costs in proportion to the cache's capacity.
-_FEW_QUERIES = 32
 _MOST_KEYS_PER_QUERY = 32
 _FAINT_BIAS = -(2.0**15)
 
@@ -41,7 +40,7 @@ def translate(
     q_len, k_len = call.shape[-2:]
     parts = () if call.mask is None else call.mask.parts()
     by_distance &= call.score_mod is not None or any(isinstance(x, FromFn) for x in parts)
-    by_distance &= call.in_order and q_len > _FEW_QUERIES and k_len <= _MOST_KEYS_PER_QUERY * q_len
+    by_distance &= call.in_order and q_len > FEW_QUERIES and k_len <= _MOST_KEYS_PER_QUERY * q_len
     leaves, tree = jax.tree.flatten(call)
     widest = jax.dtypes.canonicalize_dtype(int)
     return _translate(tree, tuple(map(type_of, leaves)), differentiated, by_distance, widest)

@@ -54,7 +54,7 @@ def _limits(call: Call, device: Device) -> str | None:
         return "it takes d_k and d_v up to 256"
     if call.precision not in (None, lax.Precision.DEFAULT, lax.Precision.HIGHEST):
         return "it takes only 'default' and 'highest' as precision"
-    if terms.arrays or any(x.shape[-4:-2] != (1, 1) for x in terms.valid):
+    if terms.per_query_flags or any(x.shape[-4:-2] != (1, 1) for x in terms.valid):
         return "it takes a mask array only with one flag per example and key"
     if kinds.depends_on_position(call.mask) and call.known_offset is None:
         return "its causal, window and chunked masks need a Python int as q_offset, and no cache"
