@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from typing import Any
 
 from benchmarks.contender import Variant
 from benchmarks.suites import MODES, Bench, Races
@@ -80,7 +81,7 @@ def _races(
     ]
     races: dict[str, list[Result]] = {}
     with tempfile.TemporaryDirectory(prefix="jattn-") as folder:
-        job = {"command": WORKER, "folder": folder, "turns": bench.rounds}
+        job: dict[str, Any] = {"command": WORKER, "folder": folder, "turns": bench.rounds}
         for name in (each for each in names if each.split()[0] not in bench.without):
             for row in supervisor.rows("race", name, entries, SECONDS, **job):
                 label = f"{Variant.of(row['case']['case'])}, {row['case']['mode']}"

@@ -160,10 +160,11 @@ class Backward : Worker {
     const bool add = written_[keys_.number];
     float *to_k = head_.get<float>(DK), *to_v = head_.get<float>(DV);
     for (Index n = 0, count = keys_.count; n < count; ++n) {
+      const Index slot = keys_.slots[n];
       // Its weights of 0 may have met a NaN from elsewhere.
       if (!(read >> n & 1)) clear(dk_.from(n), 1), clear(dv_.from(n), 1);
-      write_row(to_k + keys_.slots[n] * k_step, dk_[n], d, 1, add);
-      write_row(to_v + keys_.slots[n] * v_step, dv_[n], dv, 1, add);
+      write_row(to_k + slot * k_step, dk_[n], d, 1, add);
+      write_row(to_v + slot * v_step, dv_[n], dv, 1, add);
     }
     written_[keys_.number] = true;
   }

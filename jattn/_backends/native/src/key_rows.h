@@ -69,7 +69,11 @@ class KeyRows {
   void read_scales(const Head& head, const KeyTile& tile) {
     const char* from = head.get(scale_name_);
     const Index step = plan_.call[scale_name_].key;
-    for (int j = 0; j < tile.count; ++j) scales_[j] = load<float>(from + tile.rows[j] * step);
+    if (tile.rows.consecutive && step == sizeof(float)) {
+      std::memcpy(scales_, from + tile.rows.first * step, tile.count * step);
+    } else {
+      for (int j = 0; j < tile.count; ++j) scales_[j] = load<float>(from + tile.rows[j] * step);
+    }
     for (Index at = 0; at < kTileKeys * step; at += 64) {
       prefetch(from, (tile.rows[tile.count - 1] + 1) * step + at);
     }

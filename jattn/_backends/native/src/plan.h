@@ -147,7 +147,7 @@ class Plan {
   // partial, so there is a limit.
   void make_room_for_notes() {
     const Index plan_rows = call[Runs].bytes / sizeof(Run) / call.runs;
-    if (plan_rows == call.kv_heads * query_tiles || key_tiles == 1) return;
+    if (plan_rows == call.kv_heads * query_tiles) return;
     const Run* run = reinterpret_cast<const Run*>(call[Runs].data);
     Index count = 0;
     for (Index row = 0; row < plan_rows; ++row) {
