@@ -39,7 +39,7 @@ def faulty(q, *args, backend, **options):
         return output + 0.01 * (q - jax.lax.stop_gradient(q))
     return output * float("nan") if fault == "nan" else output
 
-def hang(*args):
+def hang(*args, **options):
     while names[0] == "spin":
         os.path.normpath("a/../b")
     (ctypes.PyDLL(None) if names[0] == "freeze" else time).sleep(600)  # PyDLL keeps the GIL
