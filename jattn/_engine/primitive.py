@@ -113,6 +113,10 @@ class Sweep:
         elif self.no_fallback:
             raise ValueError(self.no_fallback)
         else:
+            if platform != "cpu":
+                # XLA would otherwise keep the forward pass's scores for the backward pass, which
+                # takes quadratic memory, and write scalars out as whole tiles.
+                arrays = jax.lax.optimization_barrier(arrays)
             call = self.call(arrays).for_platform(platform, self.exported)
             # Under vmap, a tangent or cotangent may have batch axes that the call lacks.
             q = jax.ShapeDtypeStruct((*grid[:-1], *call.q.shape[-2:]), call.q.dtype)
