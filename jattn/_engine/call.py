@@ -42,7 +42,7 @@ STORED = ("k", "v", "k_scale", "v_scale")
 class KeyList(struct.PyTreeNode):
     """The only keys that a call reads: `size` of them from `block * size` on, for each block."""
 
-    blocks: Array  # [..., 1, 1, n]; a negative one names nothing
+    blocks: Array  # [..., 1, 1, n]; one that is out of range names nothing
     size: int = struct.field(pytree_node=False)
 
     def without_repeats(self) -> "KeyList":

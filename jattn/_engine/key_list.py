@@ -99,7 +99,6 @@ def _gathered(call: Call, selected: Selected) -> Part:
     else:
         blocks = selected.of_rows(selected.rows)
     size_of_keys = min(selected.k_block, call.shape[-1])
-    blocks = jnp.where(blocks < -(-call.shape[-1] // size_of_keys), blocks, -1)
     key_list = KeyList(place(jnp.expand_dims(blocks, axis + 1)), size_of_keys)
     regrouped = jax.tree.map(regroup, call)
     return Part(

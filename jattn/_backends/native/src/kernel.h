@@ -16,7 +16,7 @@
 
 #define JATTN_QUOTE(text) _Pragma(#text)
 #define JATTN_PRAGMA(text) JATTN_QUOTE(text)
-#define JATTN_UNROLL JATTN_PRAGMA(GCC unroll 16)
+#define JATTN_UNROLL JATTN_PRAGMA(GCC unroll 32)  // as many as there are registers
 
 #if defined(JATTN_TARGET) && defined(__clang__)
 JATTN_PRAGMA(clang attribute push(__attribute__((target(JATTN_TARGET))), apply_to = function))

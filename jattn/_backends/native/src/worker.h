@@ -112,10 +112,18 @@ class Worker {
 
   // Asks for a key tile of the next task's head, if it is known where that lies.
   void want_next_keys(Name name, Index number) {
-    if (call_.has(List) || call_.has(Pages)) return;
+    if (call_.has(Pages)) return;
     KeyTile tile;
     tile.rows.first = number * kTileKeys;
     tile.count = std::min<Index>(kTileKeys, call_.k_len - tile.rows.first);
+    if (const int32_t* list = next_head_.get<int32_t>(List)) {  // its first keys, repeats and all
+      if (call_.list_block == 1) {
+        const Index rows = std::min<Index>(kTileKeys, call_.list_length);
+        return ahead_.want_later({next_head_.get(name), rows, call_[name].key, row_bytes(name), list});
+      }
+      tile.rows.first = std::clamp<Index>(*list * call_.list_block, 0, call_.k_len - 1);
+      tile.count = std::min<Index>(kTileKeys, call_.list_block);
+    }
     ahead_.want_later(stream(next_head_, name, tile));
   }
 
