@@ -28,10 +28,14 @@ lint-web:
 	npx --yes @biomejs/biome@2.6.12 lint --error-on-warnings $$(git ls-files '*.js' '*.css')
 
 test: $(VENV)/.has-test
-	$(PYTEST) $(ON_ALL_CORES) $(ARGS)
+	$(PYTEST) $(ON_ALL_CORES) -m "not slow" $(ARGS)
 
-test-devices test-slow: test-%: $(VENV)/.has-test
-	$(PYTEST) tests/$* $(ARGS)
+test-slow: $(VENV)/.has-test
+	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) tests/slow $(ARGS)
+
+test-devices: $(VENV)/.has-test
+	$(PYTEST) tests/devices $(ARGS)
 
 test-peers test-browser: test-%: $(VENV)/.has-test $(VENV)/.has-%
 	$(PYTEST) tests/$* $(ARGS)

@@ -1,4 +1,5 @@
 import collections
+import gc
 import hashlib
 import os
 from pathlib import Path
@@ -20,6 +21,7 @@ if not os.environ.get("JATTN_OPTIMIZE"):
     if jax.__version_info__ < (0, 11):  # compiles three times as fast; later releases lack the flag
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+gc.set_threshold(100_000)  # tracing makes many short-lived objects
 # A program found in this cache still counts for the `compilations` fixture.
 if jax.config.jax_compilation_cache_dir is None:
     jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))

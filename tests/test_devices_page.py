@@ -58,6 +58,7 @@ def chosen(gpu, dtype, q_len=LENGTH, width=64, biased=False, **options):
 
 
 @pytest.mark.parametrize("row", table())
+@pytest.mark.slow
 def test_auto_does_what_the_table_says(row, monkeypatch):
     monkeypatch.setattr(cudnn, "_jax_accepts", lambda width: True)
     calls = itertools.cycle(CALLS[row])  # paired with the cards, as each takes a trace

@@ -90,6 +90,7 @@ def test_the_kernel_computes_only_the_listed_tiles():
 
 
 @pytest.mark.parametrize("backend", ["auto", "tiled"])
+@pytest.mark.slow
 def test_memory_is_linear(backend):
     def temporaries(length):
         def loss(q, k, indices):

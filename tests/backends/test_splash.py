@@ -37,6 +37,7 @@ CONFORMING = ("plain", "window and lengths", "packed, with sinks")
 
 
 @pytest.mark.parametrize("name", [*CASES, *CONFORMING])
+@pytest.mark.slow
 def test_matches_the_oracle(splash, name):
     problem = Problem(**(CASES | conformance.FOR_ALL)[name])
     precision = "default" if problem.dtype == jnp.bfloat16 else "highest"
@@ -62,6 +63,7 @@ def test_refuses_the_rest_of_the_conformance_suite(splash, name):
     ],
     ids=lambda test: test.__name__,
 )
+@pytest.mark.slow
 def test_the_shared_cases_that_it_takes(splash, test):
     test(splash)
 

@@ -25,6 +25,7 @@ def test_nan_in_a_saved_rolling_cache_still_marks_a_lost_key():
         saved.rewind(1)
 
 
+@pytest.mark.slow
 def test_a_layer_decodes_without_jit_under_debug_nans():
     layer, x = layers.Linen(10, num_heads=2, d_k=6, d_v=5, gate=True), normal(0, 3, 2, 10)
     with jax.debug_nans(True), jax.disable_jit():

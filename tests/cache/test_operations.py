@@ -85,6 +85,7 @@ def test_an_int8_cache_is_read_a_tile_at_a_time(backend):
 @pytest.mark.parametrize(
     ("backend", "kind"), [("tiled", {}), ("auto", {"window": 9000}), ("auto", {"dtype": "int8"})]
 )
+@pytest.mark.slow
 def test_a_stack_is_not_copied(backend, kind):
     def step(stack, x):
         def block(layer, carry):

@@ -73,6 +73,7 @@ def test_each_layer_of_a_stack_has_a_pool():
 
 
 @pytest.mark.parametrize("batch", [(), (3, 1)], ids=str)
+@pytest.mark.slow
 def test_any_number_of_batch_axes(batch):
     def shaped(x):
         return x[:, None] if batch else x[0]
@@ -114,6 +115,7 @@ def test_gradients_reach_the_keys_in_shared_pages():
 @pytest.mark.parametrize(
     ("dtype", "layers"), [("float32", ()), ("bfloat16", ()), ("bfloat16", (5,)), ("int8", (5,))]
 )
+@pytest.mark.slow
 def test_a_step_copies_neither_the_pool_nor_an_example(dtype, layers, native):
     def step(cache, x):
         if not layers:

@@ -128,6 +128,7 @@ def test_a_closed_over_tracer_is_named(backend):
 
 
 @pytest.mark.parametrize("api", ["linen", pytest.param("nnx", marks=pytest.mark.nnx)])
+@pytest.mark.slow
 def test_importing_has_no_side_effects(api):
     program = f"""
 import sys, jax, flax.linen, flax.{api}, chex

@@ -24,6 +24,7 @@ def backward(attend):
 
 
 @pytest.mark.parametrize("backend", ["tiled", "auto"])
+@pytest.mark.slow
 def test_forward_and_backward_memory_is_linear(backend):
     short, long = (temporaries(backward(causal(backend)), n) for n in (16384, 32768))
     assert short <= 256 * 2**20
@@ -47,6 +48,7 @@ def with_table_and_dropout(q, k, v):
     ],
     ids=["jvp", "hessian-vector product", "table and dropout"],
 )
+@pytest.mark.slow
 def test_nothing_else_builds_even_one_head_of_scores(fn):
     assert temporaries(fn, 32768) < 32768**2 * 4 / 4
 
@@ -134,6 +136,7 @@ def test_new_data_compiles_nothing(compilations):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 def test_vmap_does_not_hide_the_size_from_auto(dtype):
     def attend(q, rng):
         return jattn.attention(q, q, q, dropout_rate=0.1, rng=rng)

@@ -63,6 +63,7 @@ TRANSFORMS = {
     [("cudnn", name) for name in TRANSFORMS] + [("splash", "several cotangents")],
     indirect=["kernel"],
 )
+@pytest.mark.slow
 def test_transformations(kernel, name):
     assert jattn.explain(Q, K, V, mask=MASK).backend == kernel
     got, wanted = (

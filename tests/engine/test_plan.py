@@ -136,6 +136,7 @@ def test_runs_agree_with_the_dense_mask_where_there_are_too_many_tiles_to_list(
         ("tiled", lambda ids: masks.window(64) & masks.from_fn(lambda h, i, j: (i + j) % 3 > 0)),
     ],
 )
+@pytest.mark.slow
 def test_memory_is_linear_at_millions_of_tokens(backend, mask):
     def loss(q, ids):
         return jattn.attention(q, q, q, mask=mask(ids), backend=backend).sum()

@@ -25,6 +25,7 @@ def no_work(unbroken, monkeypatch):
 
 
 @unusable
+@pytest.mark.slow
 def test_a_new_run_leaves_nothing(refusal, tiny, tmp_path, name, cause):
     assert cause in refusal(*tiny, "--workdir", f"{name}/run")
     assert not list(tmp_path.iterdir())

@@ -16,6 +16,8 @@ from tests.support.training import after_step, contents
 from train.manage import checkpoints, display
 from train.manage.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 
 def names(folder):
     return sorted(path.name for path in folder.iterdir())
