@@ -87,6 +87,13 @@ class Backward : Worker {
     clear(tile.dq, whole_vectors(call_.d));
   }
 
+  void start_keys() {
+    read_keys(1), clear(dk_, keys_.count), clear(dv_, keys_.count);
+    if (!call_.has(List)) return;
+    // The gradients of listed keys lie scattered, so the processor cannot foresee them.
+    for (Name name : {DK, DV}) ahead_.want_later(stream(head_, name, keys_));
+  }
+
   void visit_keys(Index count) {
     uint64_t read = 0;
     for (Index i = 0; i < count; ++i) {
@@ -97,7 +104,7 @@ class Backward : Worker {
                std::all_of(tile.d_total, tile.d_total + tile.rows, finite);
       };
       if (!enter(tile, negligible)) continue;
-      if (!read) read_keys(1), clear(dk_, keys_.count), clear(dv_, keys_.count);
+      if (!read) start_keys();
       read |= pieces_.read;
       const Stored k = k_.zero_unread(pieces_);
       for (const Piece& piece : pieces_) differentiate(tile, piece, k.from(piece.key));

@@ -58,11 +58,17 @@ JATTN_INLINE void read_row(float* to, const char* from, Type type, Index n, floa
 
 // to = factor * from, or to += factor * from. Touches exactly n values.
 JATTN_INLINE void write_row(float* to, const float* from, Index n, float factor, bool add) {
-  Index i = 0;
-  for (; i + kLanes <= n; i += kLanes) {
+  if (n < kLanes) {
+    for (Index i = 0; i < n; ++i) to[i] = factor * from[i] + (add ? to[i] : 0);
+    return;
+  }
+  // The last vector may overlap the one before it, so it is read before that is written.
+  const Index end = n - kLanes;
+  const Vec last = factor * load(from + end) + (add ? load(to + end) : Vec{});
+  for (Index i = 0; i < end; i += kLanes) {
     store(to + i, factor * load(from + i) + (add ? load(to + i) : Vec{}));
   }
-  for (; i < n; ++i) to[i] = factor * from[i] + (add ? to[i] : 0);
+  store(to + end, last);
 }
 
 // The largest magnitude in some rows, or infinity if one is not finite.
