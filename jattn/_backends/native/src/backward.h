@@ -15,6 +15,7 @@ class Backward : Worker {
         d_scores_(kPaddedKeys, plan.lanes),
         dk_(kTileKeys, call_.d),
         dv_(kTileKeys, call_.dv) {
+    if (plan.narrow) clear(d_scores_, kPaddedKeys);  // the spare lanes, which no product writes
     block_.reserve(block_tiles);
     for (Index i = 0; i < block_tiles; ++i) block_.emplace_back(plan);
   }
@@ -56,9 +57,9 @@ class Backward : Worker {
     explicit Tile(const Plan& plan)
         : q(plan.lanes, plan.call.d),
           d_out(plan.lanes, plan.call.dv),
-          dq(whole_vectors(plan.call.d), plan.lanes) {}
+          dq(plan, plan.call.d) {}
     QueryRows q, d_out;
-    Scratch dq;  // [d, queries]
+    QuerySums dq;
     float peak[kTileRows], total[kTileRows], d_total[kTileRows];
   };
 
@@ -84,7 +85,7 @@ class Backward : Worker {
     const auto empty = [&](int i) { return tile.total[i] == 0; };
     tile.q.read(plan_, head_, Q, tile, [&](int) { return call_.scale; }, empty);
     tile.d_out.read(plan_, head_, Out, tile, [&](int i) { return inverse[i]; }, empty);
-    clear(tile.dq, whole_vectors(call_.d));
+    clear(tile.dq, tile.dq.rows);
   }
 
   void start_keys() {
@@ -116,9 +117,8 @@ class Backward : Worker {
     const auto [lane, lanes, key, keys] = piece;
     const Index rows = std::min(lanes, tile.rows - lane), d = call_.d, dv = call_.dv;
     const Matrix weights = piece.of(weights_), d_scores = piece.of(d_scores_);
-    const Left v = plain(v_.rows().from(key));
     multiply_scores(tile, tile.q, piece);
-    multiply(ahead_, {d_scores, v, tile.d_out.columns.from(0, lane), keys, lanes, dv});
+    multiply_rows(d_scores_, v_, tile.d_out, tile, piece);
     for (int i = lane; i < lane + lanes; i += kLanes) {
       modify_and_mask(weights_, piece.strip(i));
       if (program_.has(Factor)) through_softmax<true>(tile, piece.strip(i));
@@ -128,6 +128,7 @@ class Backward : Worker {
     multiply(ahead_,
              {dv_.from(key), plain(weights), tile.d_out.rows.from(lane), keys, dv, rows, true});
     multiply(ahead_, {dk_.from(key), plain(d_scores), tile.q.rows.from(lane), keys, d, rows, true});
+    if (plan_.narrow) return multiply_narrow<Mix>(ahead_, {d_scores, k, tile.dq, keys, d}, rows);
     multiply(ahead_, {tile.dq.from(0, lane), transposed(k), d_scores, d, lanes, keys, true});
   }
 
@@ -177,9 +178,8 @@ class Backward : Worker {
   }
 
   __attribute__((noinline)) void finish(Tile& tile, bool add) {
-    const Matrix dq = tile.q.rows;  // which has served its purpose
+    const Matrix dq = tile.dq.by_query(tile.q.rows, tile);  // q has served its purpose
     const auto to = plan_.rows_of<float>(head_, DQ, tile);
-    transpose(dq, tile.dq, call_.d, tile.lanes);
     for (int i = 0; i < tile.rows; ++i) {
       // An empty row's zeros may have met a NaN key that its neighbours read.
       if (tile.total[i] == 0) clear(dq.from(i), 1);

@@ -39,12 +39,9 @@ class Forward : Worker {
 
  private:
   struct Tile : QueryTile {
-    explicit Tile(const Plan& plan)
-        : q(plan.lanes, plan.call.d),
-          out(plan.narrow ? Scratch(kNarrow, plan.call.dv)
-                          : Scratch(whole_vectors(plan.call.dv), plan.lanes)) {}
+    explicit Tile(const Plan& plan) : q(plan.lanes, plan.call.d), out(plan, plan.call.dv) {}
     QueryRows q;
-    Scratch out;  // not yet divided by the total; [dv, queries], or [queries, dv] if narrow
+    QuerySums out;  // not yet divided by the total
     float peak[kTileRows], total[kTileRows];
   };
 
@@ -58,7 +55,7 @@ class Forward : Worker {
   __attribute__((noinline)) void start(Tile& tile, Index index) {
     plan_.describe(tile, head_, index);
     tile.q.read(plan_, head_, Q, tile, [&](int) { return call_.scale; }, [](int) { return false; });
-    clear(tile.out, plan_.narrow ? kNarrow : whole_vectors(call_.dv));
+    clear(tile.out, tile.out.rows);
     std::fill_n(tile.peak, tile.lanes, -FLT_MAX);  // finite, so a masked score minus it is -inf
     std::fill_n(tile.total, tile.lanes, 0.f);
   }
@@ -123,8 +120,7 @@ class Forward : Worker {
   }
 
   __attribute__((noinline)) void finish(const Tile& tile, Index part) {
-    if (!plan_.narrow) transpose(finished_, tile.out, call_.dv, tile.lanes);
-    const Matrix sums = plan_.narrow ? Matrix(tile.out) : finished_;
+    const Matrix sums = tile.out.by_query(finished_, tile);
     const auto outs = plan_.rows_of<float>(head_, Out, tile);
     const auto peaks = plan_.rows_of<float>(head_, Peak, tile);
     const auto totals = plan_.rows_of<float>(head_, Total, tile);

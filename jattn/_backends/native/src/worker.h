@@ -26,7 +26,7 @@ struct QueryRows {
       else read_row(to[i], from[i], type, n, factor(i));
     }
     clear(to.from(tile.rows), tile.lanes - tile.rows);
-    transpose(columns, rows, tile.lanes, width);
+    if (!plan.narrow) transpose(columns, rows, tile.lanes, width);
     largest_.reset();
   }
 
@@ -42,6 +42,24 @@ struct QueryRows {
 
  private:
   std::optional<float> largest_;
+};
+
+// A sum of rows of K or V for each query of a tile: [width, queries], or the reverse if narrow.
+struct QuerySums : Scratch {
+  QuerySums(const Plan& plan, Index width)
+      : Scratch(plan.narrow ? kNarrow : whole_vectors(width), plan.narrow ? width : plan.lanes),
+        rows(plan.narrow ? kNarrow : whole_vectors(width)),
+        narrow(plan.narrow) {}
+
+  // As [queries, width], written to `spare` if need be.
+  Matrix by_query(Matrix spare, const QueryTile& tile) const {
+    if (narrow) return *this;
+    transpose(spare, *this, rows, tile.lanes);
+    return spare;
+  }
+
+  Index rows;
+  bool narrow;
 };
 
 constexpr int kPaddedKeys = kTileKeys + 16;  // some loops run a few keys past the last
@@ -155,14 +173,20 @@ class Worker {
 
   // The scaled products, before any modifier or mask.
   void multiply_scores(const QueryTile& tile, const QueryRows& q, const Piece& piece) {
-    const Matrix to = piece.of(scores_);
-    const Stored k = k_.rows().from(piece.key);
+    multiply_rows(scores_, k_, q, tile, piece);
+  }
+
+  // The dot product of each row of K or V with each query's row.
+  void multiply_rows(Matrix products, const KeyRows& keys, const QueryRows& queries,
+                     const QueryTile& tile, const Piece& piece) {
+    const Matrix to = piece.of(products);
+    const Stored from = keys.rows().from(piece.key);
     if (!plan_.narrow) {
-      const Matrix columns = q.columns.from(0, piece.lane);
-      return multiply(ahead_, {to, plain(k), columns, piece.keys, piece.lanes, call_.d});
+      const Matrix columns = queries.columns.from(0, piece.lane);
+      return multiply(ahead_, {to, plain(from), columns, piece.keys, piece.lanes, queries.width});
     }
-    multiply_narrow<Dots>(ahead_, {to, k, q.rows, piece.keys, call_.d}, tile.rows);
-    if (const float* scales = k_.unapplied_scales) {
+    multiply_narrow<Dots>(ahead_, {to, from, queries.rows, piece.keys, queries.width}, tile.rows);
+    if (const float* scales = keys.unapplied_scales) {
       for (int j = 0; j < piece.keys; ++j) store(to[j], load(to[j]) * scales[piece.key + j]);
     }
   }
