@@ -70,6 +70,14 @@ def test_a_context_projected_once_gives_the_same():
         layers.Linen(12, 10, num_heads=3, num_kv_heads=1)(X, projected)
 
 
+def test_a_ragged_prompt_gives_zeros_for_its_padding_despite_the_bias():
+    layer, lengths = layers.Linen(12, num_heads=3, use_bias=True), np.array([7, 4])
+    cache = layer(batch=2, capacity=9, method="init_cache")
+    y, _ = layer(X, cache, lengths=lengths, method="decode")
+    real = np.arange(7)[:, None] < lengths[:, None, None]
+    oracle.assert_close(y, real * layers.expected(layer.params, X, allowed=CAUSAL))
+
+
 def test_left_padding_changes_nothing():
     layer, valid = layers.Linen(12, num_heads=3, rope=ROPE), np.arange(7) >= 2
     padded = np.where(valid[:, None], X[0], np.nan)
