@@ -44,22 +44,25 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--cases", type=int, metavar="N", help="run every test, but only N of its parameter sets"
-    )
+    parser.addoption("--cases", type=int, metavar="N", help="run only N parameter sets of a test")
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one test in N")
 
 
 def pytest_collection_modifyitems(config, items):
-    if limit := config.getoption("--cases"):
-        counts, dropped = collections.Counter(), set()
-        # Ordered by a hash, so that the sample is spread over all the parameters, and repeatable.
-        for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
-            test = item.nodeid.partition("[")[0]
-            counts[test] += 1
-            if counts[test] > limit:
-                dropped.add(item)
-        config.hook.pytest_deselected(items=list(dropped))
-        items[:] = [item for item in items if item not in dropped]
+    def digest(name):  # so that a sample is spread evenly, and repeatable
+        return int.from_bytes(hashlib.sha256(name.encode()).digest())
+
+    if os.environ.get("JATTN_ALL_TESTS"):
+        return
+    cases, one_in = config.getoption("--cases") or len(items), config.getoption("--one-in")
+    counts, dropped = collections.Counter(), set()
+    for item in sorted(items, key=lambda item: digest(item.nodeid)):
+        test = item.nodeid.partition("[")[0]
+        counts[test] += 1
+        if counts[test] > cases or digest(test) % one_in:
+            dropped.add(item)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):
