@@ -18,8 +18,8 @@ from jattn._core.grid import Grid
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options, as_qkv, grid_of
-from jattn._engine import sharding
 from jattn._engine.device import target
+from jattn._engine.sharding import shards
 from jattn.masks._kinds import depends_on_position
 from jattn.masks._normal_form import normalize
 from jattn.scores._kinds import ScoreMod, as_score_mod
@@ -108,7 +108,7 @@ def _attend(query: Array, key: Array, value: Array, options: Options) -> Any:
 def _attend_as_jax_nn(
     query: Array, key: Array, value: Array, options: Options, q_lengths: Array | None
 ) -> Any:
-    with sharding.on_mesh_of((query, key, value, options, q_lengths)):
+    with shards.on_mesh_of((query, key, value, options, q_lengths)):
         q, k, v = (x.reshape(_with_rank(4, x.shape)) for x in (query, key, value))
         # Zeroing padded queries before and after keeps the mask simple enough for every backend.
         real = jnp.ones((1,) * (q.ndim - 1), bool)

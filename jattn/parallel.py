@@ -10,16 +10,16 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from jattn._backends.vendor.kernel import VendorKernel
 from jattn._core.checks import check_keywords
 from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, length_of, queries_of
-from jattn._engine import ring, sharding
 from jattn._engine.device import target
-from jattn._engine.key_list import has_selected
-from jattn._engine.online import Tiled
-from jattn._engine.opaque import Opaque
+from jattn._engine.loops.online import Tiled
+from jattn._engine.plan.key_list import has_selected
+from jattn._engine.sharding import sequence_parallel, shards
 
 __all__ = ["attention"]
 
@@ -47,7 +47,7 @@ def attention(
     """
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh must come from jax.make_mesh, got {type(mesh).__name__}.")
-    batch, heads, seq = map(sharding.names_in, (batch_axis, head_axis, seq_axis))
+    batch, heads, seq = map(shards.names_in, (batch_axis, head_axis, seq_axis))
     names = [*batch, *heads, *seq]
     if not set(names) <= set(mesh.axis_names) or len(set(names)) < len(names):
         raise ValueError(
@@ -93,11 +93,11 @@ def _attend(
         return attend(q, k, v, options)
 
     batch_axes = (batch, *[()] * len(grid.batch))[: len(grid.batch)]
-    whole = sharding.spec(q.shape, (*batch_axes, heads, seq))
+    whole = shards.spec(q.shape, (*batch_axes, heads, seq))
     # Devices that share a key/value head each get it, as a head of their own.
     copies = devices(heads) // math.gcd(devices(heads), grid.kv_heads)
     if copies > 1:
-        k, v = (place(x, sharding.spec(x.shape, (*batch_axes, (), seq))) for x in (k, v))
+        k, v = (place(x, shards.spec(x.shape, (*batch_axes, (), seq))) for x in (k, v))
         k, v = jnp.repeat(k, copies, -3), jnp.repeat(v, copies, -3)
     call = options.on_grid(place(q, whole), k, v, copies)
 
@@ -109,7 +109,7 @@ def _attend(
     call = call.replace(capability=device.capability)
     local: Any = partial(choice.run, options.backend)
     keys: _Names = ()  # the axes that split the keys
-    if seq and isinstance(backend, Opaque):
+    if seq and isinstance(backend, VendorKernel):
         if (grid.kv_heads * copies) % devices(heads + seq) == 0:
             heads, seq = heads + seq, ()  # it needs whole sequences, so trade them for heads
         elif backend.loops is not None:
@@ -120,14 +120,14 @@ def _attend(
                 f"heads must be a multiple of {devices(heads + seq)}. Use backend='auto'."
             )
     if seq and isinstance(backend, Tiled) and not has_selected(call):
-        call, split = ring.prepare(call, seq, devices(seq))
+        call, split = sequence_parallel.prepare(call, seq, devices(seq))
         local, keys = partial(split.attend, backend), seq
     elif seq:  # each device gets all keys
         local = backend.run
 
     def spec(x: Array) -> PartitionSpec:
         by_query = x.shape[call.positions.rank - 2] > 1
-        return sharding.spec(x.shape, (*batch_axes, heads, (), seq, () if by_query else keys))
+        return shards.spec(x.shape, (*batch_axes, heads, (), seq, () if by_query else keys))
 
     specs = jax.tree.map(spec, call)
     run = jax.shard_map(local, mesh=mesh, in_specs=(specs,), out_specs=specs.q)
@@ -143,7 +143,7 @@ def _attend(
 
 
 def _only(spec: PartitionSpec, kept: _Names) -> PartitionSpec:
-    entries = (tuple(name for name in sharding.names_in(each) if name in kept) for each in spec)
+    entries = (tuple(name for name in shards.names_in(each) if name in kept) for each in spec)
     return PartitionSpec(*(names or None for names in entries))
 
 

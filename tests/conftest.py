@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from jattn._backends.native import library
 from jattn._dispatch import choice
-from jattn._engine.online import Tiled
+from jattn._engine.loops.online import Tiled
 from tests.support import flax_nnx
 from tests.support.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
 from tests.support.tpu import splash  # noqa: F401

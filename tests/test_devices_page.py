@@ -8,7 +8,7 @@ import pytest
 
 import jattn
 from jattn import masks, scores
-from jattn._backends import cudnn
+from jattn._backends.vendor import cudnn
 from tests.support import gpus
 from tests.support.pages import ROOT
 

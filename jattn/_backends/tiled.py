@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from jattn._core.checks import Shape
 from jattn._engine.call import FEW_QUERIES, Call
-from jattn._engine.loops import ACCELERATOR_SCORES, STRIPS, suits_strips
-from jattn._engine.online import Tiled
+from jattn._engine.loops.online import Tiled
+from jattn._engine.loops.visit import ACCELERATOR_SCORES, STRIPS, suits_strips
 from jattn.masks._normal_form import sort_terms
 
 _CPU_SIDE = 512  # a float32 tile of 512 x 512 scores stays in the second-level cache

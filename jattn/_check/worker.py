@@ -22,7 +22,7 @@ import jattn
 from jattn._check import cases, measure
 from jattn._check.supervisor import MARK, Row
 from jattn._dispatch import choice
-from jattn._engine.constants import interprets
+from jattn._engine.static_values import interprets
 
 REPEATS = 2 if interprets() else 10
 TURNS = 5

@@ -16,9 +16,9 @@ from jattn._core.nan import nan_where
 from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options, as_qkv, length_of, queries_of
-from jattn._engine import sharding
 from jattn._engine.call import Call, Output
 from jattn._engine.rows import Rows, finish
+from jattn._engine.sharding import shards
 from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
 
@@ -92,7 +92,7 @@ def attention(
 
 @jax.jit
 def attend(q: Array, k: Array, v: Array, options: Options) -> Any:
-    with sharding.on_mesh_of((q, k, v, options)):
+    with shards.on_mesh_of((q, k, v, options)):
         call = options.on_grid(q, k, v)
         if 0 in (*q.shape, call.shape[-1]) or (v.shape[-1] == 0 and not call.with_lse):
             rows = jnp.zeros(call.q.shape[:-1], call.dtype)
@@ -130,6 +130,6 @@ def dense_steps(
             f"{max_bytes:,}. Use fewer or shorter sequences, or a jattn layer with a larger "
             "max_weight_bytes."
         )
-    *scores, output = sharding.on_shards(reference.steps, call, call.positions.rank)
+    *scores, output = shards.on_shards(reference.steps, call, call.positions.rank)
     output = ungroup_heads(output).astype(q.dtype)
     return reference.Steps._make([*(each.reshape(shape) for each in scores), output])

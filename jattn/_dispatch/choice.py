@@ -7,26 +7,30 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jattn._backends import cudnn, reference, tiled
+from jattn._backends import reference, tiled
 from jattn._backends.mosaic import backend as mosaic
 from jattn._backends.native import backend as native
-from jattn._backends.splash import backend as splash
+from jattn._backends.vendor import cudnn
+from jattn._backends.vendor.kernel import VendorKernel
+from jattn._backends.vendor.splash import backend as splash
 from jattn._core.checks import Shape
-from jattn._engine import sharding
 from jattn._engine.call import FEW_QUERIES, Backend, Call, Output
 from jattn._engine.device import Device, target
-from jattn._engine.kernel import Kernel
-from jattn._engine.key_list import has_selected
-from jattn._engine.loops import ACCELERATOR_SCORES
-from jattn._engine.online import Tiled
-from jattn._engine.opaque import Opaque
+from jattn._engine.loops.online import Tiled
+from jattn._engine.loops.visit import ACCELERATOR_SCORES
+from jattn._engine.plan.key_list import has_selected
+from jattn._engine.primitive.kernel import Kernel
+from jattn._engine.sharding import shards
 from jattn.masks._kinds import depends_on_position
 
 Backends = str | tuple[str, ...]
 """What `backend=` takes: one name, or several to try in turn."""
 
 BACKENDS: dict[str, Backend] = {"reference": reference, "tiled": tiled.BACKEND}
-OPAQUE: dict[str, Callable[[], Opaque]] = {"cudnn": cudnn.make_kernel, "splash": splash.make_kernel}
+OPAQUE: dict[str, Callable[[], VendorKernel]] = {
+    "cudnn": cudnn.make_kernel,
+    "splash": splash.make_kernel,
+}
 KERNELS: dict[str, Callable[[], Kernel]] = {
     "native": native.make_kernel,
     "mosaic": mosaic.make_kernel,
@@ -92,7 +96,7 @@ def choose(
 
 def run(backend: Backends, call: Call) -> Output:
     chosen = choose(backend, call, target(call)).backend
-    return sharding.on_shards(chosen.run, call, call.positions.rank)
+    return shards.on_shards(chosen.run, call, call.positions.rank)
 
 
 def _named(name: str) -> Backend:
@@ -103,7 +107,7 @@ def _named(name: str) -> Backend:
 
 def _with_fallback(backend: Backend) -> Backend:
     """The loops do what its kernel cannot: another platform, an export or a higher derivative."""
-    if isinstance(backend, Opaque):
+    if isinstance(backend, VendorKernel):
         return replace(backend, loops=tiled.BACKEND)
     return replace(backend, falls_back=True) if isinstance(backend, Tiled) else backend
 

@@ -12,17 +12,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn._backends.tiled import tile_for
+from jattn._backends.vendor.kernel import VendorKernel
 from jattn._core.checks import Shape, check_keywords, concrete
 from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, length_of, queries_of
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device, target
-from jattn._engine.kernel import kernel_calls
-from jattn._engine.opaque import Opaque
-from jattn._engine.plan import EMPTY
-from jattn._engine.search import searched_plan
-from jattn._engine.sharding import replicate
+from jattn._engine.plan.runs import EMPTY
+from jattn._engine.plan.search import searched_plan
+from jattn._engine.primitive.kernel import kernel_calls
+from jattn._engine.sharding.shards import replicate
 from jattn.masks import Mask
 
 
@@ -121,7 +121,7 @@ def _backward(
     """Where the loops take over from one of our kernels, it adds why to `reasons`."""
     fields = ("q", "k", "v", "bias", "score_mod", "sinks")
     given = [each for each in fields if jax.tree.leaves(getattr(call, each))]
-    if isinstance(backend, Opaque):
+    if isinstance(backend, VendorKernel):
         return backend.backward([each for each in given if each != "score_mod"], call, device)
     if name not in choice.KERNELS:
         return dict.fromkeys(given, name)

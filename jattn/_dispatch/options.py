@@ -27,9 +27,9 @@ from jattn._core.dropout import Dropout
 from jattn._core.grid import Grid
 from jattn._dispatch import choice
 from jattn._engine.call import Call
-from jattn._engine.constants import Constants
 from jattn._engine.device import target
-from jattn._engine.sharding import repeat_shared_kv_heads
+from jattn._engine.sharding.shards import repeat_shared_kv_heads
+from jattn._engine.static_values import StaticValues
 from jattn.functional import widen
 from jattn.masks._kinds import Mask, as_mask, depends_on_position
 from jattn.masks._normal_form import is_window, normalize
@@ -55,7 +55,7 @@ class Options(struct.PyTreeNode):
     backend: choice.Backends = struct.field(pytree_node=False)
     return_lse: bool = struct.field(pytree_node=False, default=False)
     # Not keywords of `attention`:
-    constants: Constants = struct.field(pytree_node=False, default=Constants())
+    constants: StaticValues = struct.field(pytree_node=False, default=StaticValues())
     key_positions: Array | None = None  # [..., k_len] or [..., kv_heads, k_len]
     seq_major: bool = struct.field(pytree_node=False, default=False)  # see Call
     k_scale: Array | None = None  # [..., kv_heads, k_len], for an int8 cache
@@ -116,7 +116,7 @@ class Options(struct.PyTreeNode):
             precision=_as_precision(precision),
             backend=backend,
             return_lse=bool(return_lse),
-            constants=Constants.of(backend, queries[-1], q_offset, score_mod),
+            constants=StaticValues.of(backend, queries[-1], q_offset, score_mod),
         )
 
     def on_grid(self, q: Array, k: Array, v: Array, copies: int = 1) -> Call:

@@ -10,19 +10,19 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jattn._backends import reference, tiled
+from jattn._backends.vendor.kernel import VendorKernel
 from jattn._core.checks import as_array, check_count
 from jattn._core.qwix import without_qwix
 from jattn._core.statistics import Request, Statistics, from_weights
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
 from jattn._dispatch.options import Options, grid_of, length_of, queries_of
-from jattn._engine import sharding
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import target
-from jattn._engine.online import Tiled
-from jattn._engine.opaque import Opaque
+from jattn._engine.loops.online import Tiled
+from jattn._engine.loops.statistics import from_rows, weights_only
 from jattn._engine.rows import finish
-from jattn._engine.statistics import from_rows, weights_only
+from jattn._engine.sharding import shards
 from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
 
@@ -100,7 +100,7 @@ def _checked_sizes(top: Any, map_size: Any) -> tuple[int, int]:
 @partial(jax.jit, static_argnums=(3, 4))
 def _statistics(q: Array, k: Array, options: Options, top: int, map_size: int) -> Statistics:
     q, k, options = lax.stop_gradient((q, k, options.replace(rng=None, return_lse=False)))
-    with sharding.on_mesh_of((q, k, options)):
+    with shards.on_mesh_of((q, k, options)):
         call = options.replace(v_scale=options.k_scale).on_grid(q, k, k)
         request = Request.of(call.shape, top, map_size)
         if 0 in call.shape:
@@ -114,7 +114,7 @@ def _statistics(q: Array, k: Array, options: Options, top: int, map_size: int) -
             steps = reference.steps(call)
             return from_weights(steps.masked_scores, steps.weights, request)
 
-        found = sharding.on_shards(run, (call, request), call.positions.rank)
+        found = shards.on_shards(run, (call, request), call.positions.rank)
         return _off_grid(found, call, request, options)
 
 
@@ -122,7 +122,7 @@ def _statistics(q: Array, k: Array, options: Options, top: int, map_size: int) -
 def _attend_with_statistics(
     q: Array, k: Array, v: Array, options: Options, top: int, map_size: int
 ) -> tuple[Any, Statistics]:
-    with sharding.on_mesh_of((q, k, v, options)):
+    with shards.on_mesh_of((q, k, v, options)):
         call = options.on_grid(q, k, v)
         empty = 0 in (*call.shape, v.shape[-1])
         backend = None if empty else choice.choose(options.backend, call, target(call)).backend
@@ -136,7 +136,7 @@ def _attend_with_statistics(
             return finish(rows, call), from_rows(backend, call, rows, request)
 
         request = Request.of(call.shape, top, map_size)
-        output, found = sharding.on_shards(run, (call, request), call.positions.rank)
+        output, found = shards.on_shards(run, (call, request), call.positions.rank)
         return off_grid(output, call, q, options), _off_grid(found, call, request, options)
 
 
@@ -144,7 +144,9 @@ def _choose(backend: choice.Backends, call: Call) -> Backend:
     unable = [*choice.OPAQUE, *(x for x, make in choice.KERNELS.items() if not make().statistics)]
     refused = dict.fromkeys(unable, "it has no pass for statistics")
     chosen = choice.choose(backend, call, target(call), refused).backend
-    return tiled.BACKEND if isinstance(chosen, Opaque) else chosen  # which `auto` may have taken
+    return (
+        tiled.BACKEND if isinstance(chosen, VendorKernel) else chosen
+    )  # which `auto` may have taken
 
 
 def _off_grid(found: Statistics, call: Call, request: Request, options: Options) -> Statistics:

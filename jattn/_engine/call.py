@@ -11,9 +11,9 @@ from jax.lax import PrecisionLike
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
 from jattn._core.grid import Positions, grid_shape, map_axes
-from jattn._engine import fused
-from jattn._engine.constants import Constants
+from jattn._engine import decode_products
 from jattn._engine.device import Device
+from jattn._engine.static_values import StaticValues
 from jattn.functional import attention_scores
 from jattn.masks._kinds import Dense, Mask, intersect
 from jattn.scores import ScoreMod
@@ -86,9 +86,9 @@ class Call(struct.PyTreeNode):
     all_read: bool = struct.field(pytree_node=False, default=False)
     # The grid's rank, if `vmap` is to add an axis of layers, of which only one reads any keys.
     stacked_at: int | None = struct.field(pytree_node=False, default=None)
-    fused_products: bool = struct.field(pytree_node=False, default=False)  # see fused.py
+    fused_products: bool = struct.field(pytree_node=False, default=False)  # see decode_products.py
     capability: float | None = struct.field(pytree_node=False, default=None)  # of an NVIDIA GPU
-    constants: Constants = struct.field(pytree_node=False, default=Constants())
+    constants: StaticValues = struct.field(pytree_node=False, default=StaticValues())
 
     @property
     def in_order(self) -> bool:
@@ -124,7 +124,11 @@ class Call(struct.PyTreeNode):
     def for_platform(self, platform: str, exported: bool) -> "Call":
         """An accelerator multiplies half precision as it is, and adds in float32."""
         is_algorithm = isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-        if platform == "cuda" and fused.suits(self.shape) and not (is_algorithm or exported):
+        if (
+            platform == "cuda"
+            and decode_products.suits(self.shape)
+            and not (is_algorithm or exported)
+        ):
             return self.replace(fused_products=True)
         stored = (self.k, self.v) if self.k_scale is None else ()
         (name, *others) = {x.dtype.name for x in (self.q, *stored)}
@@ -175,7 +179,7 @@ class Call(struct.PyTreeNode):
     def scaled_scores(self) -> Array:
         q, k = self.q[..., 0, :].astype(self.dtype), self.k[..., 0, :, :].astype(self.dtype)
         if self.fused_products:
-            scores = fused.products(q * self.scale, k)
+            scores = decode_products.products(q * self.scale, k)
         elif self.precision in _HALF_PRODUCTS.values():  # a scaled q would be rounded again
             scores = attention_scores(q, k, 1.0, precision=self.precision) * self.scale
         else:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jattn._engine.sharding import mesh_of
+from jattn._engine.sharding.shards import mesh_of
 
 # A GPU that is only compiled for cannot be asked, so it is known by its name.
 _CAPABILITIES = {

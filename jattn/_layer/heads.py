@@ -20,8 +20,8 @@ from jattn._core.statistics import Statistics
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options
 from jattn._dispatch.statistics import attend_with_statistics
-from jattn._engine import sharding
-from jattn._engine.sharding import replicate
+from jattn._engine.sharding import shards
+from jattn._engine.sharding.shards import replicate
 from jattn.cache import KVCache
 from jattn.cache._decode import advance
 from jattn.cache._slots import count_from
@@ -95,7 +95,7 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit`, on the arguments' mesh. Keyword arguments are static."""
 
     def on_mesh(*args: Any, **static: Any) -> Any:
-        with sharding.on_mesh_of(args):
+        with shards.on_mesh_of(args):
             return fn(*args, **static)
 
     on_mesh.__name__ = fn.__name__

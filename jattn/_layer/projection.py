@@ -13,7 +13,7 @@ from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jattn._core import qwix
-from jattn._engine.sharding import names_in, replicate
+from jattn._engine.sharding.shards import names_in, replicate
 
 
 def project(

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jattn._core.checks import as_array, check_count, check_floating
 from jattn._core.statistics import Statistics
 from jattn._dispatch.options import Options
-from jattn._engine.sharding import replicate
+from jattn._engine.sharding.shards import replicate
 from jattn._layer import heads
 from jattn._layer.heads import QKV, Intermediates, Projected
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_sequence

@@ -15,7 +15,7 @@ from jattn._core.nan import nan_where
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options, as_qkv, grid_of
-from jattn._engine import sharding
+from jattn._engine.sharding import shards
 from jattn.cache import _edits, _int8, _masks, _pages
 from jattn.cache._cache import KVCache
 from jattn.cache._calibration import calibrate
@@ -86,7 +86,7 @@ def decode(
 
 @jax.jit
 def _compiled(*args: Any) -> tuple[Any, KVCache]:
-    with sharding.on_mesh_of(args):
+    with shards.on_mesh_of(args):
         return advance(*args)[:2]
 
 
@@ -234,7 +234,7 @@ def _attend_int8(
 
 
 def _join(old: Array, new: Array, axis: int) -> Array:
-    return sharding.on_shards(lambda both: jnp.concatenate(both, axis), (old, new), axis + 1)
+    return shards.on_shards(lambda both: jnp.concatenate(both, axis), (old, new), axis + 1)
 
 
 def _in_one_pool(fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jattn._engine.sharding import on_mesh_of, type_spec
+from jattn._engine.sharding.shards import on_mesh_of, type_spec
 from jattn.cache import _pages
 from jattn.cache._checks import lists_are_valid
 from jattn.cache._slots import Ring, count_from, of_layer, read, write

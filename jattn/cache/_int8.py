@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jattn._core.grid import Grid, ungroup_heads
 from jattn._dispatch.options import Options
-from jattn._engine.sharding import repeat_shared_kv_heads
+from jattn._engine.sharding.shards import repeat_shared_kv_heads
 from jattn.cache._step import Step
 from jattn.functional import widen
 from jattn.scores._kinds import Alibi, Chain, RelativeBias, Shift

@@ -12,7 +12,7 @@ from jax import Array
 
 from jattn._core.grid import Grid, Positions
 from jattn._dispatch.options import Options
-from jattn._engine.sharding import on_shards
+from jattn._engine.sharding.shards import on_shards
 from jattn.cache._cache import KVCache
 from jattn.cache._slots import count_from
 from jattn.masks import _kinds as kinds

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._core.varying import match_varying_axes
-from jattn._engine.sharding import replicate
+from jattn._engine.sharding.shards import replicate
 from jattn.cache import _slots
 from jattn.cache._slots import count_from, of_layer, with_layer
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._backends.native.store import store
-from jattn._engine.sharding import on_shards
+from jattn._engine.sharding.shards import on_shards
 
 
 class Ring(NamedTuple):

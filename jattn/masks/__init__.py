@@ -27,7 +27,7 @@ from jattn._core.checks import (
     check_count,
     saturated,
 )
-from jattn._core.user_function import UserFunction
+from jattn._core.functions.user_function import UserFunction
 from jattn.masks import _kinds as kinds
 from jattn.masks._kinds import Mask
 from jattn.masks._selected import Selected

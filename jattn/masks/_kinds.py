@@ -8,8 +8,8 @@ from flax import struct
 from jax import Array, lax
 
 from jattn._core.checks import INT32_MAX, Shape, as_array, check_boolean
+from jattn._core.functions.user_function import UserFunction, type_of
 from jattn._core.grid import Grid, Positions, batch_axes
-from jattn._core.user_function import UserFunction, type_of
 from jattn.masks._renumber import in_order_of_appearance
 
 UNBOUNDED = INT32_MAX

@@ -18,7 +18,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jattn._core.checks import as_array, check_count, check_floating, concrete
-from jattn._core.user_function import UserFunction
+from jattn._core.functions.user_function import UserFunction
 from jattn.functional import widen
 from jattn.scores._kinds import Alibi, Chain, FromFn, RelativeBias, ScoreMod, SoftCap, as_score_mod
 

@@ -9,8 +9,8 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jattn._core.functions.user_function import UserFunction, type_of
 from jattn._core.grid import Grid, Positions, map_axes
-from jattn._core.user_function import UserFunction, type_of
 from jattn.functional import widen
 
 # Beyond these, score / cap or its derivative leaves float32. Within float32, nothing more changes.

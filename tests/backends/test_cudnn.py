@@ -8,7 +8,7 @@ import pytest
 import jattn
 import jattn.compat
 from jattn import masks
-from jattn._backends import cudnn
+from jattn._backends.vendor import cudnn
 from jattn._engine.device import target
 from tests.support import gpus, oracle
 from tests.support.problems import Problem, normal

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import jattn
 from jattn._dispatch.options import Options
-from jattn._engine.plan import EMPTY, FULL
-from jattn._engine.search import searched_plan
+from jattn._engine.plan.runs import EMPTY, FULL
+from jattn._engine.plan.search import searched_plan
 from tests.support.problems import Problem
 
 sides = st.none() | st.integers(0, 9)

@@ -9,7 +9,7 @@ import jattn
 from jattn import masks
 from jattn._backends.native import backend as native_backend
 from jattn._dispatch.options import Options
-from jattn._engine.key_list import split
+from jattn._engine.plan.key_list import split
 from tests.support import oracle
 from tests.support.problems import Problem, normal
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pallas_tpu
 
 import jattn
 from jattn import masks, scores
-from jattn._backends.splash import adapter
+from jattn._backends.vendor.splash import adapter
 from jattn._core.grid import ungroup_heads
 from jattn._dispatch.options import Options
 from tests.backends import test_conformance as conformance

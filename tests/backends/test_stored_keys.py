@@ -10,7 +10,7 @@ from jattn import masks, scores
 from jattn._backends.native import backend as native_backend
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
-from jattn._engine.shared_keys import fold_sharers
+from jattn._engine.plan.shared_keys import fold_sharers
 from tests.support import oracle
 from tests.support.problems import Problem, normal
 

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jattn
 from jattn import masks
-from jattn._engine import sharding
+from jattn._engine.sharding import shards
 from tests.support import layers, oracle
 from tests.support.problems import Problem, normal
 
@@ -82,7 +82,7 @@ def test_sharded_groups_of_heads(backend, kind):
 
 
 def test_an_accelerators_tiles_need_no_partitioning_rule(monkeypatch):
-    monkeypatch.setattr(sharding, "may_be_split_by_compiler", lambda mesh: False)
+    monkeypatch.setattr(shards, "may_be_split_by_compiler", lambda mesh: False)
     check("wide-tiles", "auto", P("data", "model"), Problem(batch=8, kv_heads=2), data=2, model=2)
 
 

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 import jattn
 from jattn import masks, parallel
-from jattn._engine.online import Tiled
+from jattn._engine.loops.online import Tiled
 from tests.devices.test_data_parallel import KINDS, mesh_of, put
 from tests.support import oracle
 from tests.support.problems import Problem, normal

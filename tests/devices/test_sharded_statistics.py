@@ -7,8 +7,9 @@ from jax import P
 
 import jattn
 from jattn import masks
-from jattn._engine import primitive, sharding
-from jattn._engine.loops import Loops
+from jattn._engine.loops.visit import Loops
+from jattn._engine.primitive import sweep
+from jattn._engine.sharding import shards
 from tests.devices.test_data_parallel import compile_locally, mesh_of, put
 from tests.support import oracle
 from tests.support.problems import Problem
@@ -60,8 +61,8 @@ def test_sharded_queries_with_a_row_of_the_map_on_two_devices(backend, kind):
 
 
 def test_an_accelerators_tiles_need_no_partitioning_rule(monkeypatch):
-    monkeypatch.setattr(sharding, "may_be_split_by_compiler", lambda mesh: False)
-    monkeypatch.setattr(primitive, "Loops", lambda *args: Loops(*args[:-1], "cuda"))
+    monkeypatch.setattr(shards, "may_be_split_by_compiler", lambda mesh: False)
+    monkeypatch.setattr(sweep, "Loops", lambda *args: Loops(*args[:-1], "cuda"))
     check("wide-tiles", "auto", P("data", "model"))
 
 

@@ -10,9 +10,9 @@ from jattn._backends import tiled
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options
 from jattn._engine.device import Device
-from jattn._engine.online import Tiled
-from jattn._engine.primitive import Sweep
-from jattn._engine.tiling import Tiling
+from jattn._engine.loops.online import Tiled
+from jattn._engine.plan.tiling import Tiling
+from jattn._engine.primitive.sweep import Sweep
 from tests.support import oracle
 from tests.support.problems import Problem, normal
 

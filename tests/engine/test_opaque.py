@@ -7,7 +7,7 @@ import pytest
 
 import jattn
 from jattn import masks
-from jattn._backends.splash import backend as splash_backend
+from jattn._backends.vendor.splash import backend as splash_backend
 from tests.support import oracle
 from tests.support.problems import normal
 from tests.support.tpu import pretend

@@ -11,8 +11,8 @@ import pytest
 import jattn
 from jattn import masks, scores
 from jattn._dispatch.options import Options
-from jattn._engine.plan import EMPTY, FULL
-from jattn._engine.search import query_blocks, searched_plan
+from jattn._engine.plan.runs import EMPTY, FULL
+from jattn._engine.plan.search import query_blocks, searched_plan
 from jattn.masks._normal_form import normalize
 from tests.support.problems import Problem, normal
 

@@ -9,8 +9,8 @@ import jattn
 from jattn import masks, scores
 from jattn._backends.mosaic import blocks, plan
 from jattn._dispatch import choice
-from jattn._engine.plan import EMPTY, FULL, PARTIAL
-from jattn._engine.search import BlockList
+from jattn._engine.plan.runs import EMPTY, FULL, PARTIAL
+from jattn._engine.plan.search import BlockList
 from tests.backends import test_conformance as conformance
 from tests.backends import test_edge_cases as edge_cases
 from tests.support import functions, oracle

@@ -11,7 +11,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as private
 from jax.interpreters import mlir
 
-from jattn._backends import cudnn
+from jattn._backends.vendor import cudnn
 from jattn._engine.device import target
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jattn._dispatch import choice
-from jattn._engine.kernel import Kernel, Takes
+from jattn._engine.primitive.kernel import Kernel, Takes
 from jattn._engine.rows import Rows
 from jattn.masks._kinds import Lengths, Window
 

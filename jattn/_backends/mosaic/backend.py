@@ -10,12 +10,12 @@ from jattn._backends.mosaic import blocks, plan, ptxas
 from jattn._backends.mosaic.formula import Formula
 from jattn._backends.splitter.values import Unsupported
 from jattn._core.checks import Shape
-from jattn._engine import sharding
 from jattn._engine.call import Call
-from jattn._engine.constants import interprets
 from jattn._engine.device import Device
-from jattn._engine.kernel import Kernel, Takes
+from jattn._engine.primitive.kernel import Kernel, Takes
 from jattn._engine.rows import Rows
+from jattn._engine.sharding import shards
+from jattn._engine.static_values import interprets
 from jattn.masks import _kinds as masks
 from jattn.scores import _kinds as scores
 
@@ -57,8 +57,8 @@ def _unavailable(call: Call, device: Device, interpret: bool) -> str | None:
         needs = "with JATTN_INTERPRET=1 it needs" if interpret else "it needs"
         return f"{needs} JAX {'.'.join(map(str, oldest))} or newer, and this is {jax.__version__}"
     # XLA's partitioner would lose the interpreter's callback, and crash on calling it.
-    mesh = sharding.mesh_of(map(jax.typeof, jax.tree.leaves(call)))
-    if interpret and not mesh.empty and sharding.may_be_split_by_compiler(mesh):
+    mesh = shards.mesh_of(map(jax.typeof, jax.tree.leaves(call)))
+    if interpret and not mesh.empty and shards.may_be_split_by_compiler(mesh):
         return "with JATTN_INTERPRET=1 it takes explicit meshes and shard_map, not automatic meshes"
     return None if interpret else ptxas.refusal()
 

@@ -9,7 +9,7 @@ from jattn._backends.mosaic.blocks import WIDEST_SUMS, Blocks, choose, padded_wi
 from jattn._backends.mosaic.formula import Formula
 from jattn._core.checks import Shape
 from jattn._engine.call import FEW_QUERIES, Call
-from jattn._engine.search import BlockList, key_blocks, query_blocks
+from jattn._engine.plan.search import BlockList, key_blocks, query_blocks
 
 MANY_OPERATIONS = 32  # on each score; dropout alone takes about 20
 

@@ -16,8 +16,8 @@ from jattn._backends.mosaic.blocks import Blocks
 from jattn._backends.mosaic.layout import Flat, matrix, pad_to, per_score, round_up
 from jattn._backends.mosaic.program import Program
 from jattn._core.checks import Shape
-from jattn._engine.plan import EMPTY, FULL, PARTIAL
-from jattn._engine.search import BlockList
+from jattn._engine.plan.runs import EMPTY, FULL, PARTIAL
+from jattn._engine.plan.search import BlockList
 
 Arrays = Sequence[Array]
 

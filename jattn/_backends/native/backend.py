@@ -16,8 +16,8 @@ from jattn._core.statistics import Request
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import STORED, Call
 from jattn._engine.device import Device
-from jattn._engine.kernel import Kernel, Takes
-from jattn._engine.plan import plan_for
+from jattn._engine.plan.runs import plan_for
+from jattn._engine.primitive.kernel import Kernel, Takes
 from jattn._engine.rows import Rows
 from jattn.masks import _kinds as masks
 from jattn.masks._selected import Selected

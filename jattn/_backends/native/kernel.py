@@ -15,7 +15,7 @@ from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
 from jattn._core.statistics import Request
 from jattn._engine.call import Call
-from jattn._engine.tiling import Tiling
+from jattn._engine.plan.tiling import Tiling
 
 _SIDE = 64  # of a tile, as in src/plan.h
 

@@ -19,7 +19,7 @@ from jattn._backends.splitter.distance import DistanceFinder
 from jattn._backends.splitter.split import Splitter
 from jattn._backends.splitter.values import Unsupported, Value, inputs_first
 from jattn._core.checks import Shape
-from jattn._core.user_function import type_of
+from jattn._core.functions.user_function import type_of
 from jattn._engine.call import FEW_QUERIES, Call
 from jattn.masks._kinds import And, FromFn, intersect
 from jattn.masks._normal_form import operands, sort_terms
@@ -57,7 +57,7 @@ def _allowed(call: Call, key: Array) -> Array:
     allowed = functools.reduce(jnp.logical_and, flags)
     if call.bias is None or call.score_mod is not None:
         return allowed
-    # Only the sign bit for a readable score whose bias is very low: see Faint in src/plan.h.
+    # Only the sign bit for a readable score with a very low bias: see NegligibleBias in plan.h.
     bits = jnp.where(call.bias.astype(jnp.float32) <= _FAINT_BIAS, jnp.int32(-(2**31)), -1)
     return jnp.where(allowed, bits, 0)
 

@@ -14,7 +14,7 @@ from jax import Array
 from jattn._backends.native import library
 from jattn._core.jax_internals import instantiate_zeros, is_for_export, lower_fun, new_primitive
 from jattn._core.varying import match_varying_axes
-from jattn._engine import sharding
+from jattn._engine.sharding import shards
 
 Scatter = Callable[..., Array]
 
@@ -25,11 +25,11 @@ def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
     The capacity and d may each be several axes, as a reshape beside the C++ makes XLA copy.
     """
     arrays = stored, new, slots
-    mesh = sharding.mesh_of(map(jax.typeof, arrays))
+    mesh = shards.mesh_of(map(jax.typeof, arrays))
     if (
         jax.__version_info__ >= (0, 11, 2)
         or stored.dtype != jnp.bfloat16
-        or sharding.may_be_split_by_compiler(mesh)
+        or shards.may_be_split_by_compiler(mesh)
         or any(mesh.shape[name] > 1 for name in mesh.auto_axes)  # left beside manual ones
     ):
         return scatter(*arrays)
@@ -62,9 +62,9 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], scatter: Scatter) -> 
 
 
 def _batch(arrays: Sequence[Array], axes: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:
-    if any(any(sharding.type_spec(x)) for x in arrays):  # only XLA can split the mapped axis
+    if any(any(shards.type_spec(x)) for x in arrays):  # only XLA can split the mapped axis
         return [jax.vmap(scatter, tuple(axes))(*arrays)], [0]
-    arrays = sharding.mapped_axis_first(arrays, axes)
+    arrays = shards.mapped_axis_first(arrays, axes)
     size = jnp.broadcast_shapes(*(x.shape[:1] for x in arrays))
     return [store(scatter, *(jnp.broadcast_to(x, size + x.shape[1:]) for x in arrays))], [0]
 

@@ -19,8 +19,8 @@ from jattn._backends.splitter.distance import DistanceFinder
 from jattn._backends.splitter.rewrites import rewrite
 from jattn._backends.splitter.values import Unsupported, Value
 from jattn._core.checks import Shape
+from jattn._core.functions.user_function import type_of
 from jattn._core.jax_internals import Literal, called_trace, constants_of, jaxpr_of
-from jattn._core.user_function import type_of
 
 # Of a value for each query, key or score. Without a limit, memory would not be linear in length.
 _MOST_ELEMENTS = 256

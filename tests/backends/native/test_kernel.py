@@ -13,7 +13,7 @@ from jattn._backends.native import kernel, library
 from jattn._backends.native.program import translate
 from jattn._core.grid import Positions
 from jattn._engine.call import Call
-from jattn._engine.kernel import GradientShape
+from jattn._engine.primitive.kernel import GradientShape
 from jattn.masks import _kinds as kinds
 from jattn.scores._kinds import SoftCap
 

@@ -24,7 +24,7 @@ class Pieces {
       cover = evaluate(machine, tile.lanes, keys);
       if (cover != Partial) plan_.note(tile, key_tile.number, cover);
     }
-    faint = cover == Faint, partial = faint || cover == Partial;
+    faint = cover == NegligibleBias, partial = faint || cover == Partial;
     return cover != Empty;
   }
 
@@ -81,7 +81,7 @@ class Pieces {
     if (!read) return Empty;
     const Piece whole = around(0, lanes, read);
     if (5 * area > 4 * lanes * whole.keys) pieces_[0] = whole, count_ = 1;
-    if (!any(either & 1)) return Faint;
+    if (!any(either & 1)) return NegligibleBias;
     return any(all >= 0) ? Partial : Full;
   }
 

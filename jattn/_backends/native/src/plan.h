@@ -2,9 +2,9 @@
 
 constexpr int kTileRows = 64, kTileKeys = 64;  // as in kernel.py's tile
 
-// As in the engine's plan.py, which has no Faint. That is a tile whose biases are all kFaintBias or
+// As in the engine's plan.py, which has no NegligibleBias. That is a tile whose biases are all kFaintBias or
 // less, as where a mask is filled with the lowest float. It is skipped if its weights must be 0.
-enum Cover : int8_t { Empty, Partial, Full, Faint };
+enum Cover : int8_t { Empty, Partial, Full, NegligibleBias };
 constexpr float kFaintBias = -0x1p15f;  // as in program.py
 
 // A run of key tiles with the same cover. It begins where the one before it ends.

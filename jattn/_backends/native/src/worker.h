@@ -98,18 +98,18 @@ class Worker {
     return enter(tile, [] { return false; });
   }
 
-  // `negligible` says whether a Faint tile may be skipped.
+  // `negligible` says whether a NegligibleBias tile may be skipped.
   template <class Negligible>
   JATTN_INLINE bool enter(const QueryTile& tile, Negligible negligible) {
     const Cover cover = plan_.cover(tile, keys_.number);
-    if (cover == Empty || (cover == Faint && negligible())) return false;
+    if (cover == Empty || (cover == NegligibleBias && negligible())) return false;
     machine_.enter(tile, keys_);
     const bool needed = pieces_.cut(machine_, tile, keys_, cover) && !(pieces_.faint && negligible());
     ++entered_, computed_ += needed;
     return needed;
   }
 
-  // Are the weights of a Faint tile exactly 0, with no NaN among its keys and values to spread?
+  // Are the weights of a NegligibleBias tile exactly 0, with no NaN among its keys and values to spread?
   __attribute__((noinline)) bool underflows(const QueryTile& tile, QueryRows& q, const float* peaks) {
     if (plan_.narrow || call_.has(KScale)) return false;  // reading the keys is most of the work
     if (!largest_key_) {

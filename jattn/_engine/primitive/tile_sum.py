@@ -12,9 +12,9 @@ from jattn._core.grid import map_axes
 from jattn._core.squeezed import Squeezed
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
-from jattn._engine.loops import Loops
-from jattn._engine.primitive import Arrays, PlatformKernels, Result, Sweep
-from jattn._engine.tiling import Tile
+from jattn._engine.loops.visit import Loops
+from jattn._engine.plan.tiling import Tile
+from jattn._engine.primitive.sweep import Arrays, PlatformKernels, Result, Sweep
 
 
 @dataclass(frozen=True, eq=False, repr=False)

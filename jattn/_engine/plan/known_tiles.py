@@ -14,8 +14,8 @@ import numpy as np
 from jattn._core.checks import Shape
 from jattn._core.grid import Grid
 from jattn._engine.call import Call
-from jattn._engine.plan import EMPTY, Plan
-from jattn._engine.search import searched_plan
+from jattn._engine.plan.runs import EMPTY, Plan
+from jattn._engine.plan.search import searched_plan
 from jattn.masks._kinds import Mask
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array
 from jax.dtypes import float0
 
-from jattn._core.closure import check_integers, variables_of
-from jattn._core.fingerprint import fingerprint, primitives
+from jattn._core.functions.closure import check_integers, variables_of
+from jattn._core.functions.fingerprint import fingerprint, primitives
 from jattn._core.grid import Positions, map_axes
 from jattn._core.jax_internals import (
     all_constants,

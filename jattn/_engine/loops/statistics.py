@@ -16,13 +16,13 @@ from jattn._core.squeezed import Squeezed
 from jattn._core.statistics import Request, Statistics
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
-from jattn._engine.kernel import Kernel
-from jattn._engine.key_list import Part, split
-from jattn._engine.loops import Loops
-from jattn._engine.online import Tiled
-from jattn._engine.primitive import Arrays, Result, Sweep
+from jattn._engine.loops.online import Tiled
+from jattn._engine.loops.visit import Loops
+from jattn._engine.plan.key_list import Part, split
+from jattn._engine.plan.tiling import Tile
+from jattn._engine.primitive.kernel import Kernel
+from jattn._engine.primitive.sweep import Arrays, Result, Sweep
 from jattn._engine.rows import Rows, finite, nonzero
-from jattn._engine.tiling import Tile
 
 Best = tuple[Array, Array]
 """Each query's highest scores and their keys, both [..., q_len, 1, n]."""

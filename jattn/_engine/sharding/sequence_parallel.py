@@ -19,7 +19,7 @@ from jattn._core.jax_internals import SymbolicZero
 from jattn._core.squeezed import Squeezed
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import CHECKPOINT_NAME, Call, Output
-from jattn._engine.online import Tiled
+from jattn._engine.loops.online import Tiled
 from jattn._engine.rows import Rows, finish, merge, row_tangents
 from jattn.masks._kinds import Dense, depends_on_position, intersect
 

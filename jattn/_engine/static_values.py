@@ -13,7 +13,7 @@ from jattn.scores._kinds import CAPS, SoftCap
 SPLASH_LENGTH = 1024
 
 
-class Constants(NamedTuple):
+class StaticValues(NamedTuple):
     """Each new value compiles anew, so they are filled in only where splash may run."""
 
     offset: int | None = None  # q_offset; 0 is filled in for every backend
@@ -21,7 +21,7 @@ class Constants(NamedTuple):
     interpret: bool = False  # so that jit does not reuse a trace made under the other setting
 
     @classmethod
-    def of(cls, backend: Any, q_len: int, q_offset: Any, score_mod: Any) -> "Constants":
+    def of(cls, backend: Any, q_len: int, q_offset: Any, score_mod: Any) -> "StaticValues":
         """From a caller's own values."""
         names = backend if isinstance(backend, tuple) else (backend,)
         long = "auto" in names and not is_symbolic_dim(q_len) and q_len >= SPLASH_LENGTH

@@ -18,7 +18,7 @@ from jattn._core.grid import grid_shape
 from jattn._core.jax_internals import custom_partitioning
 from jattn._core.qwix import without_qwix
 from jattn._core.squeezed import Squeezed
-from jattn._engine.fine_mesh import on_fine_mesh
+from jattn._engine.sharding.fine_mesh import on_fine_mesh
 
 Axes = tuple[tuple[str, ...], ...]
 """For each axis of the grid, the axes of the mesh that split it."""

@@ -12,8 +12,8 @@ from jattn._core.grid import map_axes
 from jattn._core.squeezed import Squeezed
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
-from jattn._engine.plan import EMPTY, PARTIAL, Plan, plan_for
-from jattn._engine.tiling import Tile, Tiling, unravel
+from jattn._engine.plan.runs import EMPTY, PARTIAL, Plan, plan_for
+from jattn._engine.plan.tiling import Tile, Tiling, unravel
 from jattn.masks._normal_form import sort_terms
 
 # How many scores are evaluated in one step: few enough for a CPU's cache, many on an accelerator.

@@ -15,10 +15,10 @@ from jattn._core.checks import Shape
 from jattn._core.squeezed import Squeezed, restore
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import STORED, Call
-from jattn._engine.known_tiles import known_tiles
-from jattn._engine.plan import EMPTY, FULL, PARTIAL, plan_for, run_starts
-from jattn._engine.search import searched_plan
-from jattn._engine.tiling import Tile, Tiling, unravel
+from jattn._engine.plan.known_tiles import known_tiles
+from jattn._engine.plan.runs import EMPTY, FULL, PARTIAL, plan_for, run_starts
+from jattn._engine.plan.search import searched_plan
+from jattn._engine.plan.tiling import Tile, Tiling, unravel
 from jattn.masks._kinds import Dense, intersect
 from jattn.masks._normal_form import sort_terms
 

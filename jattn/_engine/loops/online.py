@@ -12,18 +12,18 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.checks import Shape
 from jattn._core.jax_internals import Zero
-from jattn._engine import fused
+from jattn._engine import decode_products
 from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.device import Device
-from jattn._engine.kernel import GradientShape, Kernel
-from jattn._engine.key_list import split
-from jattn._engine.loops import Loops
-from jattn._engine.primitive import Arrays, Result, Sweep
+from jattn._engine.loops.visit import Loops
+from jattn._engine.plan.key_list import split
+from jattn._engine.plan.search import searched_plan
+from jattn._engine.plan.shared_keys import fold_sharers
+from jattn._engine.plan.tiling import Tile, Tiling
+from jattn._engine.primitive.kernel import GradientShape, Kernel
+from jattn._engine.primitive.sweep import Arrays, Result, Sweep
+from jattn._engine.primitive.tile_sum import TileSum
 from jattn._engine.rows import Rows, finish, finite, merge, nonzero, normalize, row_tangents
-from jattn._engine.search import searched_plan
-from jattn._engine.shared_keys import fold_sharers
-from jattn._engine.tile_sum import TileSum
-from jattn._engine.tiling import Tile, Tiling
 
 _DEVICES = {"cpu": "a CPU", "cuda": "an NVIDIA GPU", "tpu": "a TPU"}
 
@@ -126,7 +126,7 @@ class _OnlineSoftmax(Sweep):
             fade = jnp.exp(old.peak - finite(peak))  # what the earlier tiles are worth now
             cleaned = part.zero_unread(allowed)
             if part.fused_products:  # which need no cleaned copy of V
-                values = fused.weigh(cleaned.value_weights(weights), part.v)
+                values = decode_products.weigh(cleaned.value_weights(weights), part.v)
             else:
                 values = cleaned.weigh_values(weights)
             output = fade[..., None] * old.output + values

@@ -18,7 +18,7 @@ from jattn._core.checks import Shape
 from jattn._core.grid import map_axes
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
-from jattn._engine.tiling import Tiling
+from jattn._engine.plan.tiling import Tiling
 from jattn.masks._kinds import Bounds, Comparison
 
 EMPTY, PARTIAL, FULL = 0, 1, 2

@@ -27,9 +27,10 @@ from jattn._core.jax_internals import (
     new_primitive,
 )
 from jattn._core.varying import match_varying_axes
-from jattn._engine import device, sharding
+from jattn._engine import device
 from jattn._engine.call import Call
-from jattn._engine.loops import Loops
+from jattn._engine.loops.visit import Loops
+from jattn._engine.sharding import shards
 
 Arrays = Sequence[Array]
 PlatformKernels = Mapping[str | None, Callable[..., Arrays]]
@@ -100,7 +101,7 @@ class Sweep:
         return self.call_tree.unflatten(arrays[: self.call_tree.num_leaves])
 
     def __call__(self, *arrays: Array) -> Arrays:
-        return sharding.on_shards(self._bind, arrays, self.rank)
+        return shards.on_shards(self._bind, arrays, self.rank)
 
     def __repr__(self) -> str:
         return type(self).__name__
@@ -141,7 +142,7 @@ class Sweep:
         platform = device.target(arrays).platform
         # An accelerator's loops span the batch, so XLA can split those by itself.
         opaque = self._kernel_for(platform) or (platform == "cpu" and not self.no_fallback)
-        if opaque and sharding.may_be_split_by_compiler(sharding.mesh_of(map(jax.typeof, arrays))):
+        if opaque and shards.may_be_split_by_compiler(shards.mesh_of(map(jax.typeof, arrays))):
             split = _trace_split(self, platform, [jax.typeof(x) for x in arrays])
         return _sweep_p.bind(*arrays, sweep=self, split=split, split_for=platform)
 
@@ -149,13 +150,13 @@ class Sweep:
 def _trace_split(sweep: Sweep, platform: str, types: Sequence[Any]) -> Any:
     """Traced early, because JAX must find a partitioning rule before it starts lowering."""
     results = _result_types(*types, sweep=sweep)
-    run = sharding.partitioned(partial(sweep.run, platform), types, results, sweep.rank)
+    run = shards.partitioned(partial(sweep.run, platform), types, results, sweep.rank)
     return jax.make_jaxpr(run)(*types)
 
 
 def _result_types(*types: Any, sweep: Sweep, **_: Any) -> list[Any]:
     grid, q = grid_shape(types, sweep.rank), types[0]
-    unsplit = jax.NamedSharding(sharding.mesh_of(types), jax.P())
+    unsplit = jax.NamedSharding(shards.mesh_of(types), jax.P())
     return [
         q.update(shape=each.shape(grid), dtype=each.dtype, weak_type=False, sharding=unsplit)
         for each in sweep.results
@@ -186,7 +187,7 @@ def _transpose(cotangents: Any, *arrays: Any, sweep: Sweep, **_: Any) -> list[Ar
 
 
 def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep, **_: Any) -> tuple[Any, Any]:
-    arrays, batched = sharding.mapped_axis_first(arrays, axes), sweep.batched()
+    arrays, batched = shards.mapped_axis_first(arrays, axes), sweep.batched()
     grid = grid_shape(arrays, batched.rank)
     results = batched(*arrays) if grid[0] else batched.zeros(grid, arrays)
     pairs = zip(results, batched.results, strict=True)

@@ -12,7 +12,7 @@ from jax import Array
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
 from jattn._engine.device import Device
-from jattn._engine.key_list import has_selected, split
+from jattn._engine.plan.key_list import has_selected, split
 from jattn._engine.rows import Rows
 from jattn.masks._kinds import And
 
@@ -86,7 +86,7 @@ class Kernel:
         limits: why it refuses a call that `takes` lets through, from static facts alone.
         backward_limits: why `backward` cannot take its first two arguments, or would be slow.
         drawback: why `auto` does without it on a call that it takes.
-        statistics: its pass for `_engine/statistics.py`, if it has one. It takes the call, `peak`,
+        statistics: its pass for `loops/statistics.py`, if it has one. It takes the call, `peak`,
             `total`, the `Request` and the wanted results' shapes and types by name.
     """
 

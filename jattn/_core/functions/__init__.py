@@ -1,0 +1,1 @@
+"""Users' own functions: traced, compared and checked."""

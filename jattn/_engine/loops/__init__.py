@@ -1,0 +1,1 @@
+"""The passes over the tiles, in plain JAX."""

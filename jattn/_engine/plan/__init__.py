@@ -1,0 +1,1 @@
+"""Which tiles a call reads, and where their keys lie."""

@@ -1,0 +1,1 @@
+"""The JAX primitive, its derivatives, and the slot that a kernel fills."""

@@ -1,0 +1,1 @@
+"""Running a call on several devices."""
