@@ -22,12 +22,7 @@ from jattn._dispatch.options import Options
 from jattn._dispatch.statistics import attend_with_statistics
 from jattn._engine.sharding import shards
 from jattn._engine.sharding.shards import replicate
-from jattn.cache import KVCache
-from jattn.cache._decode import advance
-from jattn.cache._slots import count_from
-from jattn.cache._step import Step
 from jattn.functional import widen
-from jattn.masks._kinds import Dense, intersect
 from jattn.rope import Rope
 
 
@@ -74,7 +69,7 @@ class Projected(struct.PyTreeNode):
         *batch, seq, _, _ = self.values.shape
         start = jnp.zeros((), jnp.int32) if self.start is None else self.start.astype(jnp.int32)
         start = start.reshape(batch_axes("q_offset", start.shape, tuple(batch)))
-        positions = count_from(start, seq)
+        positions = start[..., None] + jnp.arange(seq, dtype=jnp.int32)[(None,) * start.ndim]
         return positions if rope.sections is None else positions[..., None]
 
 
@@ -91,7 +86,7 @@ class Sow(NamedTuple):
     statistics: bool
 
 
-def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit`, on the arguments' mesh. Keyword arguments are static."""
 
     def on_mesh(*args: Any, **static: Any) -> Any:
@@ -104,20 +99,20 @@ def _compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-@_compiled
+@compiled
 def zero_nonfinite_tokens(x: Array) -> tuple[Array, Array]:
     """x with zeros for the tokens that are not finite, and which ones are."""
     finite = jnp.isfinite(x).all(-1, keepdims=True)
     return jnp.where(finite, x, 0), finite
 
 
-@_compiled
+@compiled
 def to_heads(qkv: QKV) -> tuple[Array, ...]:
     """q, k and v as attention takes them."""
     return tuple(each.heads() if isinstance(each, Projected) else each for each in qkv)
 
 
-@_compiled
+@compiled
 def apply_gate(heads: Array, gate: Projected | None) -> Array:
     """From attention's output to the output projection's input, [..., seq, heads, d_v]."""
     heads = heads.swapaxes(-2, -3)
@@ -131,14 +126,14 @@ def apply_gate(heads: Array, gate: Projected | None) -> Array:
     return heads * jax.nn.sigmoid(logits).astype(heads.dtype)
 
 
-@_compiled
+@compiled
 def attend_heads(
     qkv: QKV, gate: Projected | None, options: Options, *, sow: Sow
 ) -> tuple[Array, Intermediates]:
     """The output projection's input, and what to sow."""
     q, k, v = to_heads(qkv)
     options = options.replace(seq_major=isinstance(qkv[1], Projected))
-    sown = _weights(q, k, v, options, sow)
+    sown = sown_weights(q, k, v, options, sow)
     if sow.statistics:
         heads, sown["attention_statistics"] = attend_with_statistics(
             q, k, v, options, TOP, MAP_SIZE
@@ -148,51 +143,14 @@ def attend_heads(
     return apply_gate(heads, gate), sown
 
 
-@_compiled
-def decode_heads(
-    qkv: tuple[Projected, ...],
-    gate: Projected | None,
-    options: Options,
-    cache: KVCache,
-    step: Step,
-    *,
-    sow: Sow,
-) -> tuple[Array, KVCache, Intermediates]:
-    """`attend_heads` for the next tokens of a cache."""
-    q, k, v = to_heads(tuple(each.replace(start=step.select_layer(cache.lengths)) for each in qkv))
-    heads, cache, (q, k, v, options) = advance(q, k, v, cache, step, options)
-    sown = _weights(q, k, v, options, sow)
-    if sow.statistics:
-        real = Dense(step.real(q.shape[-2])[..., None, :, None])  # padding adds to no key's mass
-        options = options.replace(mask=intersect(options.mask, real))
-        sown["attention_statistics"] = statistics((q, k, v), options, top=TOP, map_size=MAP_SIZE)
-    if cache._is_paged:
-        sown = {name: _first_keys(each, cache.capacity) for name, each in sown.items()}
-    return apply_gate(heads, gate), cache, sown
-
-
-def _first_keys(sown: Any, count: int) -> Any:
-    """Leave out the slots by which an example's last page reaches past the capacity."""
-    if isinstance(sown, Statistics):
-        return sown.replace(key_mass=sown.key_mass[..., :count])
-    return sown[..., :count]
-
-
-@_compiled
+@compiled
 def statistics(qkv: QKV, options: Options, *, top: int, map_size: int) -> Statistics:
     # Unlike `statistics_of`, this takes any backend that the layer may attend with.
     q, k, v = to_heads(qkv)
     return attend_with_statistics(q, k, v, options, top, map_size)[1]
 
 
-@_compiled
-def zero_padding(y: Array, step: Step, overflowed: Array) -> Array:
-    """Zero the padded tokens, which got the output's bias. An overflowed example stays NaN."""
-    real = step.real(y.shape[-2]) | step.select_layer(overflowed)[..., None]
-    return jnp.where(real[..., None], y, 0)
-
-
-@_compiled
+@compiled
 def trace_heads(
     q: Array, k: Array, v: Array, options: Options, *, weight_bytes: int
 ) -> tuple[Array, ...]:
@@ -205,7 +163,7 @@ def trace_heads(
     return raw, scaled, allowed, masked, weights, outputs
 
 
-def _weights(q: Array, k: Array, v: Array, options: Options, sow: Sow) -> Intermediates:
+def sown_weights(q: Array, k: Array, v: Array, options: Options, sow: Sow) -> Intermediates:
     # Computed separately, so that asking for them does not change the output.
     if sow.weight_bytes is None:
         return {}

@@ -20,8 +20,8 @@ from jattn.masks._normal_form import is_window
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SOWING = ("sow_weights", "sow_statistics")
-_COMMON = ("mask", "score_mod", "positions", "deterministic", *_SOWING, "out_sharding")
-CALL_KEYWORDS = (*_COMMON, "context", "bias", "q_offset")
+_COMMON = ("mask", "bias", "score_mod", "positions", "deterministic", *_SOWING, "out_sharding")
+CALL_KEYWORDS = (*_COMMON, "context", "q_offset")
 STATISTICS_KEYWORDS = (*CALL_KEYWORDS, "top", "map_size")
 DECODE_KEYWORDS = (*_COMMON, "lengths", "causal", "layer")
 
@@ -123,10 +123,8 @@ class Inputs(NamedTuple):
 
 def for_decoding(deterministic: Any, options: dict[str, Any], *more: str) -> dict[str, Any]:
     """The keywords of `decode`, with dropout off unless the layer or the call says otherwise."""
-    if refused := sorted(options.keys() & {"bias", "q_offset"}):
-        raise TypeError(
-            f"decode takes no {refused[0]}: the cache places the tokens. Use score_mod."
-        )
+    if "q_offset" in options:
+        raise TypeError("decode takes no q_offset: the cache places the tokens.")
     check_keywords("MultiHeadAttention.decode", options, (*DECODE_KEYWORDS, *more))
     if options.get("deterministic") is None and deterministic is None:
         return options | {"deterministic": True}

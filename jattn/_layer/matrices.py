@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jattn._core.checks import as_array, check_keywords
 from jattn._dispatch.attention import MAX_WEIGHT_BYTES
 from jattn._layer.inputs import CALL_KEYWORDS, Inputs
+from jattn._layer.parameters import Params
 from jattn._layer.projection import project
-from jattn._layer.settings import PROJECTIONS, Params, Settings, check
+from jattn._layer.settings import PROJECTIONS, Settings, check
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.rope import Rope

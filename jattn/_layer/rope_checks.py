@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jattn._layer.decoding import longest_sequence
 from jattn._layer.inputs import Tokens
 from jattn.rope import LongRopeScaling, Rope
 
@@ -13,8 +14,7 @@ def rope_for(rope: Rope | None, tokens: Tokens, q_offset: Any, cache: Any) -> Ro
     if rope is None:
         return None
     if cache is not None:
-        is_bounded = cache._slots_are_positions and positions is None
-        return resolve_longrope(rope, cache.capacity if is_bounded else None)
+        return resolve_longrope(rope, longest_sequence(cache) if positions is None else None)
     if q_offset is not None or (context is not None and positions is not None):
         return resolve_longrope(rope)
     if tokens.k_len != x.shape[-2]:

@@ -1,24 +1,20 @@
 """What a layer is built from: its settings, and the parameters that they call for."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import DTypeLike
 
-from jattn._core.checks import Shape, check_count
+from jattn._core.checks import check_count
 from jattn._dispatch import choice
 from jattn._dispatch.attention import MAX_WEIGHT_BYTES
 from jattn._dispatch.options import check_dropout_rate
+from jattn._layer.parameters import Initializer, Parameter, norm, projection
 from jattn.rope import Rope
-
-Initializer = Callable[..., Array]
-Params = Mapping[str, Any]
 
 PROJECTIONS = ("query", "key", "value", "out")
 LINEAR_MAPS = (*PROJECTIONS, "gate")
@@ -58,12 +54,6 @@ class Settings:
     logical_axes: bool = False
     max_weight_bytes: int = MAX_WEIGHT_BYTES
     sow_statistics: bool = False
-
-
-class Parameter(NamedTuple):
-    shape: Shape
-    init: Initializer
-    axes: tuple[str, ...]
 
 
 def check(settings: Settings) -> None:
@@ -120,78 +110,21 @@ def parameters(settings: Settings, features: int, context_features: int) -> dict
     d_k = settings.d_k or features // heads
     d_v = settings.d_v or d_k
 
-    def projection(name: str, inputs: dict[str, int], outputs: dict[str, int]) -> dict[str, Any]:
-        init = (name == "out" and settings.out_kernel_init) or settings.kernel_init
-        matrix = math.prod(inputs.values()), math.prod(outputs.values())
-
-        def as_matrix(key: Array, shape: Shape, dtype: DTypeLike) -> Array:
-            return _reshape(init(key, matrix, dtype), shape)  # so that fan-in comes out right
-
-        axes = inputs | outputs
-        tree = {"kernel": Parameter(tuple(axes.values()), as_matrix, tuple(axes))}
-        if settings.use_bias is True or name in (settings.use_bias or ()):
-            tree["bias"] = Parameter(tuple(outputs.values()), settings.bias_init, tuple(outputs))
-        return tree
-
+    linear = partial(projection, settings)
     context, out = {"embed": context_features}, {"embed": settings.out_features or features}
     tree: dict[str, Any] = {
-        "query": projection("query", {"embed": features}, {"heads": heads, "kv": d_k}),
-        "key": projection("key", context, {"kv_heads": kv_heads, "kv": d_k}),
-        "value": projection("value", context, {"kv_heads": kv_heads, "kv": d_v}),
-        "out": projection("out", {"heads": heads, "kv": d_v}, out),
+        "query": linear("query", {"embed": features}, {"heads": heads, "kv": d_k}),
+        "key": linear("key", context, {"kv_heads": kv_heads, "kv": d_k}),
+        "value": linear("value", context, {"kv_heads": kv_heads, "kv": d_v}),
+        "out": linear("out", {"heads": heads, "kv": d_v}, out),
     }
     if settings.gate:
-        tree["gate"] = projection("gate", {"embed": features}, {"heads": heads, "kv": d_v})
+        tree["gate"] = linear("gate", {"embed": features}, {"heads": heads, "kv": d_v})
     over_heads = {"heads": heads}, {"kv_heads": kv_heads}
     for name, axes in zip(norm_names(settings), over_heads, strict=True):
         axes = (axes if settings.qk_norm == "full" else {}) | {"kv": d_k}
         if settings.qk_norm:
-            ones = jax.nn.initializers.ones
-            tree[name] = {"scale": Parameter(tuple(axes.values()), ones, tuple(axes))}
+            tree[name] = norm(axes)
     if settings.sinks:
         tree["sinks"] = Parameter((heads,), jax.nn.initializers.zeros, ("heads",))
     return tree
-
-
-def _reshape(value: Any, shape: Shape) -> Any:
-    """Reshape an initializer's value, which Flax's `with_partitioning` may have put in a box."""
-    if hasattr(value, "raw_value"):
-        return dataclasses.replace(value, raw_value=value.raw_value.reshape(shape))
-    return jax.tree.map(lambda x: x.reshape(shape), value)
-
-
-def check_parameters(given: Params, expected: Params) -> None:
-    """Refuse missing, misshapen and extra parameters. Flax itself would ignore extra ones."""
-    have, want = _shapes(given), _shapes(expected)
-    if extra := sorted(have.keys() - want.keys()):
-        raise ValueError(
-            f"The parameters hold {', '.join(extra)}, which this layer would ignore. "
-            "Set use_bias, qk_norm, gate and sinks as they were when the parameters were made."
-        )
-    for name, shape in want.items():
-        if have.get(name) != shape:
-            found = f"has shape {have[name]}" if name in have else "is missing"
-            raise ValueError(
-                f"The parameter {name} {found}, but these settings and inputs need {shape}. "
-                "Give the layer the settings and feature sizes that the parameters were made with."
-            )
-
-
-def read_parameters(owner: Any, child: Callable[[Any, str], Any]) -> dict[str, Any]:
-    """The layer's own parameters, as a tree. Those that a subclass or LoRA added are left out."""
-    tree = {"sinks": child(owner, "sinks")}
-    for name in (*LINEAR_MAPS, *_LAYER_NORMS, *_RMS_NORMS):
-        if (group := child(owner, name)) is not None:
-            leaves = {leaf: child(group, leaf) for leaf in ("kernel", "bias", "scale")}
-            tree[name] = {leaf: value for leaf, value in leaves.items() if value is not None}
-    return {name: value for name, value in tree.items() if value is not None}
-
-
-def _shapes(tree: Params, prefix: str = "") -> dict[str, Shape]:
-    shapes = {}
-    for name, item in tree.items():
-        if isinstance(item, Mapping):
-            shapes.update(_shapes(item, f"{prefix}{name}/"))
-        else:
-            shapes[prefix + name] = tuple(item.shape)
-    return shapes

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -12,16 +11,14 @@ from jattn._core.checks import as_array, check_count, check_floating
 from jattn._core.statistics import Statistics
 from jattn._dispatch.options import Options
 from jattn._engine.sharding.shards import replicate
-from jattn._layer import heads
+from jattn._layer import decoding, heads
 from jattn._layer.heads import QKV, Intermediates, Projected
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_sequence
-from jattn._layer.projection import split_heads_as
+from jattn._layer.parameters import Params, compute_dtype
 from jattn._layer.rope_checks import resolve_longrope, rope_for
-from jattn._layer.settings import Params, Settings, norm_names
+from jattn._layer.settings import Settings, norm_names
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
-from jattn.cache._checks import head_sizes
-from jattn.cache._step import Step
 from jattn.rope import Rope
 
 Source = tuple[Array, Array | None]
@@ -45,13 +42,12 @@ class Layer(NamedTuple):
         self, inputs: Inputs, cache: KVCache, lengths: Any, causal: bool, layer: Any
     ) -> tuple[Array, KVCache, Intermediates]:
         tokens, options, ragged = inputs.tokens, self._with_sinks(inputs), lengths is not None
-        *batch, seq, _ = tokens.x.shape
-        step = Step.of(cache, tuple(batch), seq, lengths, causal, layer, options.mask)
+        step = decoding.start_step(cache, tokens.x, lengths, causal, layer, options)
         _, qkv, gate = self._project(tokens, inputs.padded or ragged, cache=cache)
-        gated, after, sown = heads.decode_heads(qkv, gate, options, cache, step, sow=inputs.sow)
-        step.raise_if_failed(cache, after, seq, options.mask)
+        gated, after, sown = decoding.decode_heads(qkv, gate, options, cache, step, sow=inputs.sow)
+        decoding.raise_if_failed(step, cache, after, tokens.x, options)
         y = self._out(gated, inputs.out_sharding)
-        return heads.zero_padding(y, step, after.overflowed) if ragged else y, after, sown
+        return decoding.zero_padding(y, step, after.overflowed) if ragged else y, after, sown
 
     def statistics(self, inputs: Inputs, top: int, map_size: int) -> Statistics:
         check_count("top", top)
@@ -106,25 +102,14 @@ class Layer(NamedTuple):
         kv_heads, d_k, d_v = self._head_sizes
         dtype = self._dtype() if dtype is None else dtype
         cache = KVCache.create(num_kv_heads=kv_heads, d_k=d_k, d_v=d_v, dtype=dtype, **sizes)
-        kernel = self.params.get("key", {}).get("kernel")
-        contents = split_heads_as(kernel, cache._contents, cache._head_axis)
-        statistics = split_heads_as(kernel, cache._statistics, cache.lengths.ndim)
-        return cache.replace(**contents, **statistics)
+        return decoding.split_cache_as(self.params.get("key", {}).get("kernel"), cache)
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:
         return *self.expected["key"]["kernel"].shape[1:], self.expected["value"]["kernel"].shape[2]
 
     def _dtype(self, *arrays: Any) -> DTypeLike:
-        """The type to compute in. The types of the norms and sinks do not count."""
-        if self.settings.dtype is not None:
-            return self.settings.dtype
-        held = (x for name in self.projections for x in self.params.get(name, {}).values())
-        types = {x.dtype for x in (*arrays, *held)} or {jnp.dtype(self.settings.param_dtype)}
-        if len(types) == 1:
-            return jax.dtypes.canonicalize_dtype(types.pop())
-        with jax.numpy_dtype_promotion("standard"):
-            return jnp.result_type(*types)
+        return compute_dtype(self.settings, self.params, *arrays)
 
     def _project(
         self,
@@ -147,9 +132,10 @@ class Layer(NamedTuple):
         kv: QKV
         if isinstance(context, ProjectedContext):
             kv = context.k, context.v
-            if head_sizes(*kv) != self._head_sizes:
+            sizes = context.k.shape[-3], context.k.shape[-1], context.v.shape[-1]
+            if sizes != self._head_sizes:
                 raise ValueError(
-                    f"The context was projected to (num_kv_heads, d_k, d_v) = {head_sizes(*kv)}, "
+                    f"The context was projected to (num_kv_heads, d_k, d_v) = {sizes}, "
                     f"but this layer has {self._head_sizes}. Call project_context on the layer "
                     "that reads it."
                 )

@@ -28,7 +28,7 @@ assert "merge_attention" in pydoc.render_doc(jattn)
 for function in (jattn.compat.flax_attention_fn, converted.to_nnx):
     assert "return" in typing.get_type_hints(function)
 
-message = f"Flax {flax.__version__} cannot import on JAX {jax.__version__}. Upgrade Flax"
+message = f'Flax {flax.__version__} cannot import .* pip install "jax<{jax.__version__}"'
 for needs_nnx in (lambda: jattn.nnx, converted.to_nnx):
     with pytest.raises(ImportError, match=message):
         needs_nnx()

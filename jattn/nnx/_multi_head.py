@@ -1,14 +1,10 @@
-"""The layer for Flax's NNX API. It owns the parameters; `jattn._layer` does the computing."""
+"""`MultiHeadAttention` for NNX."""
 
 import dataclasses
-from functools import partial
 from typing import Any
 
-import flax
-import jax
-from flax import linen
+from flax import nnx
 from jax import Array
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn._core.checks import Shape, check_count, check_keywords
@@ -16,22 +12,11 @@ from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
 from jattn._layer.heads import MAP_SIZE, TOP, Intermediates
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
-from jattn._layer.projection import check_all_read, project
-from jattn._layer.settings import Parameter, Params, Settings
+from jattn._layer.settings import Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
-
-try:
-    from flax import nnx
-except Exception as error:  # it uses private parts of JAX, so a new JAX can break it
-    raise ImportError(
-        f"jattn.nnx needs flax.nnx, which Flax {flax.__version__} cannot import on JAX "
-        f"{jax.__version__}. Upgrade Flax, or install a JAX that came out before that Flax. "
-        "The rest of jattn works without it."
-    ) from error
-
-__all__ = ["MultiHeadAttention"]
+from jattn.nnx._submodules import bind, declare
 
 _SETTINGS = [field.name for field in dataclasses.fields(Settings)]
 _KEYWORDS = (*_SETTINGS, "in_features", "in_kv_features", "rngs", "keep_rngs")
@@ -53,9 +38,6 @@ class MultiHeadAttention(nnx.Module):
     (4, 16, 512)
     """
 
-    _gated = False  # a subclass may have a `gate` of its own
-    sow_statistics = False  # for layers that were pickled without it
-
     def __init__(
         self,
         num_heads: int,
@@ -72,12 +54,12 @@ class MultiHeadAttention(nnx.Module):
         for name in _ATTRIBUTES:
             value = getattr(given, name)
             setattr(self, name, tuple(value) if isinstance(value, list) else value)
-        self._gated, self.in_features = given.gate, in_features
+        self.in_features = in_features
         self.in_kv_features = in_features if in_kv_features is None else in_kv_features
         check_count("in_features", self.in_features)
         check_count("in_kv_features", self.in_kv_features)
         self.rngs = rngs.dropout.fork() if given.dropout_rate and keep_rngs else nnx.data(None)
-        _declare(self, settings.parameters(given, in_features, self.in_kv_features), given, rngs)
+        declare(self, settings.parameters(given, in_features, self.in_kv_features), given, rngs)
 
     def __call__(self, x: ArrayLike, context: Any = None, **options: Any) -> Array:
         """Attend from x to `context`, by default x itself.
@@ -201,77 +183,15 @@ class MultiHeadAttention(nnx.Module):
 
     def _layer(self) -> Layer:
         held = vars(self)
-        parts: Any = {"sinks": held.get("sinks") is not None, "gate": self._gated}
-        current = Settings(**{name: getattr(self, name) for name in _ATTRIBUTES}, **parts)
+        parts: Any = {name: held.get(name) is not None for name in ("sinks", "gate")}
+        # A layer that was pickled before a setting existed gets its default.
+        current = Settings(**{name: held[name] for name in _ATTRIBUTES if name in held}, **parts)
         expected = settings.parameters(current, self.in_features, self.in_kv_features)
-        projections = {name: held[name] for name in settings.LINEAR_MAPS if name in expected}
-        ours = {name for name, each in projections.items() if isinstance(each, _Group)}
-        others = set(settings.LINEAR_MAPS) - ours
-        params = settings.read_parameters(self, lambda m, n: None if n in others else _read(m, n))
-        settings.check_parameters(params, {n: w for n, w in expected.items() if n not in others})
-        for name in ours:
-            if not isinstance(each := projections[name], Projection):  # from an older pickle
-                projections[name] = partial(_project, each, name == "out", current.precision)
-            elif each.precision != current.precision:  # it was set later
-                projections[name] = partial(each, precision=current.precision)
-        return Layer(current, expected, params, projections)
+        return Layer(current, expected, *bind(self, expected, current.precision))
 
     def _sow(self, sown: Intermediates) -> None:
         for name, value in sown.items():
             self.sow(nnx.Intermediate, name, value)
 
 
-class _Group(nnx.Module):
-    """One level of the parameter tree, such as "query_norm"."""
-
-
-class Projection(_Group):
-    """The submodules `query`, `key`, `value`, `gate` and `out`, called as Flax's own are."""
-
-    def __init__(self, from_heads: bool, precision: PrecisionLike) -> None:
-        self.from_heads, self.precision = from_heads, precision
-
-    def __call__(self, x: Array, out_sharding: Any = None, **changes: PrecisionLike) -> Array:
-        precision = changes.get("precision", self.precision)
-        return _project(self, self.from_heads, precision, x, out_sharding)
-
-
-def _project(
-    group: _Group, from_heads: bool, precision: PrecisionLike, x: Array, out_sharding: Any = None
-) -> Array:
-    kernel, bias = _read(group, "kernel"), _read(group, "bias")
-    check_all_read(
-        kernel, (name for name, each in vars(group).items() if isinstance(each, nnx.Param))
-    )
-    return project(
-        x, kernel, bias, from_heads=from_heads, precision=precision, out_sharding=out_sharding
-    )
-
-
-def _read(module: nnx.Module, name: str) -> Any:
-    """An attribute, or the value of a variable of any type, or None."""
-    item = vars(module).get(name)
-    return item[...] if isinstance(item, nnx.Variable) else item
-
-
-def _declare(module: nnx.Module, expected: Params, options: Settings, rngs: nnx.Rngs) -> None:
-    for name, item in expected.items():
-        child: Any
-        if isinstance(item, Parameter):
-            value = item.init(rngs.params(), item.shape, options.param_dtype)
-            child = (
-                _with_logical_axes(value, item.axes) if options.logical_axes else nnx.Param(value)
-            )
-        else:
-            is_linear = name in settings.LINEAR_MAPS
-            child = Projection(name == "out", vars(module)["precision"]) if is_linear else _Group()
-            _declare(child, item, options, rngs)
-        setattr(module, name, child)
-
-
-def _with_logical_axes(value: Array, axes: tuple[str, ...]) -> nnx.Param:
-    """Sharded by the rules in force. NNX would insist on a mesh, and a rule for each axis."""
-    spec = linen.logical_to_mesh_axes(axes)
-    if spec and any(spec) and not jax.sharding.get_abstract_mesh().empty:
-        value = nnx.Param(value, out_sharding=tuple(spec))[...]
-    return nnx.Param(value, out_sharding=axes, eager_sharding=False)
+MultiHeadAttention.__module__ = "jattn.nnx"  # where pickles and help() name it

@@ -1,12 +1,10 @@
-"""The layer for Flax's linen API. It owns the parameters; `jattn._layer` does the computing."""
+"""`MultiHeadAttention` for linen."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import flax.linen as nn
 from jax import Array
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jattn._core.checks import Shape, check_keywords
@@ -14,11 +12,11 @@ from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
 from jattn._layer.heads import MAP_SIZE, TOP, Intermediates
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
-from jattn._layer.projection import check_all_read, project
-from jattn._layer.settings import Parameter, Params, Settings
+from jattn._layer.settings import Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
+from jattn.linen._submodules import bind, input_features
 from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
 
@@ -122,7 +120,7 @@ class MultiHeadAttention(Settings, nn.Module):
         """Attention for the next tokens: a prompt, a chunk or a single one.
 
         `lengths`, `causal` and `layer` are those of `jattn.decode`. The other keywords are a plain
-        call's, less `bias` and `q_offset`. Dropout is off unless `deterministic` is False, here or
+        call's, less `q_offset`. Dropout is off unless `deterministic` is False, here or
         on the layer. Returns the output and the cache with the tokens added.
         """
         given = self._inputs(x, None, cache, **inputs.for_decoding(self.deterministic, options))
@@ -198,33 +196,12 @@ class MultiHeadAttention(Settings, nn.Module):
     @nn.nowrap
     def _features(self, method: str) -> tuple[int, int]:
         """The number of features of x and of the context, from the parameters' shapes."""
-        stored = {} if self.scope is None else _stored(self)
-        if not all("kernel" in stored.get(name, ()) for name in ("query", "key")):
-            raise ValueError(
-                f"{method} needs the parameters: initialize with a plain call, and then use "
-                f"apply(variables, ..., method={method!r})."
-            )
-        return stored["query"]["kernel"].shape[0], stored["key"]["kernel"].shape[0]
+        return input_features(self, "query", method), input_features(self, "key", method)
 
     @nn.compact
     def _layer(self, features: int, context_features: int) -> Layer:
-        expected, projections = settings.parameters(self, features, context_features), {}
-        is_new = not (params := _stored(self))
-        for name, item in expected.items():
-            if isinstance(item, Parameter):
-                if is_new:
-                    _declare({name: item}, self, self)
-                continue
-            declare = partial(_declare, item, self) if is_new else None
-            if name in settings.LINEAR_MAPS:
-                projections[name] = Projection(declare, name == "out", self.precision, name=name)
-                if is_new:
-                    _ = projections[name].is_set_up  # reading what `setup` defines runs it
-            elif is_new:
-                _Group(declare, name=name).parameters()
-        params = _stored(self) if is_new else params
-        settings.check_parameters(params, expected)
-        return Layer(self, expected, params, projections)
+        expected = settings.parameters(self, features, context_features)
+        return Layer(self, expected, *bind(self, expected))
 
     @nn.nowrap
     def _sow(self, sown: Intermediates) -> None:
@@ -233,46 +210,4 @@ class MultiHeadAttention(Settings, nn.Module):
 
 
 MultiHeadAttention.__init__ = checks_keywords(MultiHeadAttention.__init__)  # type: ignore
-
-
-class _Group(nn.Module):
-    """One level of the parameter tree, such as "query_norm"."""
-
-    declare: Callable[[nn.Module], None] | None
-
-    def setup(self) -> None:  # any other method would stand in `tabulate` in place of the call
-        if self.declare:
-            self.declare(self)
-        self.is_set_up = True
-
-    def parameters(self) -> Any:
-        """Calling this gives a group that computes nothing its row in `tabulate`."""
-        return self.variables["params"]
-
-
-class Projection(_Group):
-    """The submodules "query", "key", "value", "gate" and "out", called as Flax's own are."""
-
-    from_heads: bool
-    precision: PrecisionLike
-
-    def __call__(self, x: Array, out_sharding: Any = None) -> Array:
-        kernel, bias = (nn.unbox(self.get_variable("params", name)) for name in ("kernel", "bias"))
-        check_all_read(kernel, self.variables["params"])
-        how: Any = {"from_heads": self.from_heads, "precision": self.precision}
-        return project(x, kernel, bias, out_sharding=out_sharding, **how)
-
-
-def _declare(expected: Params, options: Settings, module: nn.Module) -> None:
-    for name, item in expected.items():
-        named = nn.with_logical_partitioning(item.init, item.axes)
-        module.param(
-            name, named if options.logical_axes else item.init, item.shape, options.param_dtype
-        )
-
-
-def _stored(module: MultiHeadAttention) -> Params:
-    held = dict(module.variables.get("params", {}))
-    if not module.gate and type(module).__module__.split(".")[0] not in ("jattn", "flax"):
-        held.pop("gate", None)  # a user's subclass may have its own
-    return nn.unbox(settings.read_parameters(held, lambda group, name: group.get(name)))
+MultiHeadAttention.__module__ = "jattn.linen"  # where pickles and help() name it

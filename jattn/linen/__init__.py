@@ -1,0 +1,5 @@
+"""The layers for Flax's linen API. They own the parameters; `jattn._layer` does the computing."""
+
+from jattn.linen._multi_head import MultiHeadAttention
+
+__all__ = ["MultiHeadAttention"]
