@@ -1,6 +1,4 @@
-import collections
 import gc
-import hashlib
 import os
 from pathlib import Path
 
@@ -14,6 +12,8 @@ from jattn._engine.loops.online import Tiled
 from tests.support import flax_nnx
 from tests.support.cudnn_stand_ins import cudnn_lowering, cudnn_values  # noqa: F401
 from tests.support.tpu import splash  # noqa: F401
+
+pytest_plugins = ["tests.support.completeness", "tests.support.sampling"]
 
 # The suite's time goes into compiling small programs that run once.
 if not os.environ.get("JATTN_OPTIMIZE"):
@@ -43,26 +43,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, metavar="N", help="run only N parameter sets of a test")
-    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one test in N")
-
-
-def pytest_collection_modifyitems(config, items):
-    def digest(name):  # so that a sample is spread evenly, and repeatable
-        return int.from_bytes(hashlib.sha256(name.encode()).digest())
-
-    if os.environ.get("JATTN_ALL_TESTS"):
-        return
-    cases, one_in = config.getoption("--cases") or len(items), config.getoption("--one-in")
-    counts, dropped = collections.Counter(), set()
-    for item in sorted(items, key=lambda item: digest(item.nodeid)):
-        test = item.nodeid.partition("[")[0]
-        counts[test] += 1
-        if counts[test] > cases or digest(test) % one_in:
-            dropped.add(item)
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+def pytest_runtest_logreport(report):
+    if report.failed:  # pytest's own report comes only when all the tests have run
+        errors = [line for line in report.longreprtext.splitlines() if line.startswith("E ")]
+        print(f"\nJust failed: {report.nodeid}", *errors[:5], sep="\n", flush=True)
 
 
 def pytest_runtest_setup(item):
