@@ -19,6 +19,7 @@ from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options, as_qkv, grid_of
 from jattn._engine.device import target
+from jattn._engine.keys import Keys
 from jattn._engine.sharding import shards
 from jattn.masks._kinds import depends_on_position
 from jattn.masks._normal_form import normalize
@@ -98,7 +99,8 @@ def dot_product_attention(
 @jax.jit
 def _attend(query: Array, key: Array, value: Array, options: Options) -> Any:
     """`attend` in the caller's layout. Compiled as one, the kernel's swaps cancel these."""
-    result = attend(*_heads_first(query, key, value), options.replace(seq_major=True))
+    q, k, v = _heads_first(query, key, value)
+    result = attend(q, Keys(k, v), options.replace(seq_major=True))
     if options.return_lse:
         return result[0].swapaxes(-2, -3), result[1].swapaxes(-1, -2)
     return result.swapaxes(-2, -3)
@@ -214,7 +216,8 @@ def flax_attention_fn(
     )
 
     if module is not None:
-        weights = dense_steps(*_heads_first(query, key, value), options).weights
+        q, k, v = _heads_first(query, key, value)
+        weights = dense_steps(q, Keys(k, v), options).weights
         _sow(module, weights if force_fp32_for_softmax else weights.astype(query.dtype))
     options = options.replace(one_dropout_pattern=drops and bool(broadcast_dropout))
     return _attend(query, key, value, options)

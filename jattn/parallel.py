@@ -17,6 +17,7 @@ from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, grid_of, length_of, queries_of
 from jattn._engine.device import target
+from jattn._engine.keys import Keys
 from jattn._engine.loops.online import Tiled
 from jattn._engine.plan.key_list import has_selected
 from jattn._engine.sharding import sequence_parallel, shards
@@ -90,7 +91,7 @@ def _attend(
     ):
         _check_divides(what, size, devices(names), names)
     if 0 in (*q.shape, *v.shape):
-        return attend(q, k, v, options)
+        return attend(q, Keys(k, v), options)
 
     batch_axes = (batch, *[()] * len(grid.batch))[: len(grid.batch)]
     whole = shards.spec(q.shape, (*batch_axes, heads, seq))
@@ -99,7 +100,7 @@ def _attend(
     if copies > 1:
         k, v = (place(x, shards.spec(x.shape, (*batch_axes, (), seq))) for x in (k, v))
         k, v = jnp.repeat(k, copies, -3), jnp.repeat(v, copies, -3)
-    call = options.on_grid(place(q, whole), k, v, copies)
+    call = options.on_grid(place(q, whole), Keys(k, v), copies)
 
     seq = seq if devices(seq) > 1 else ()
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), call)

@@ -42,7 +42,7 @@ def accelerator_tile(call: Call) -> Shape:
         queries, room = _even_split(q_len, _ACCELERATOR_SIDE), ACCELERATOR_SCORES // 8
         keys = max(room // (heads * max(queries, call.q.shape[-1] // leading[-1])), 1)
         return (*leading, queries, min(keys, call.key_count))
-    if q_len <= FEW_QUERIES and (call.mask is not None or call.k_scale is not None):
+    if q_len <= FEW_QUERIES and (call.mask is not None or call.keys.is_quantized):
         return (*leading, q_len, _even_split(k_len, _decoding_keys(call, heads)))
     if suits_strips(call):
         side = max(math.ceil(q_len / STRIPS), _SMALLEST_SIDE)

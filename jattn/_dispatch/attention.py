@@ -17,6 +17,7 @@ from jattn._core.qwix import without_qwix
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options, as_qkv, length_of, queries_of
 from jattn._engine.call import Call, Output
+from jattn._engine.keys import Keys
 from jattn._engine.rows import Rows, finish
 from jattn._engine.sharding import shards
 from jattn.masks._kinds import Mask
@@ -87,16 +88,16 @@ def attention(
         backend=backend,
         return_lse=return_lse,
     )
-    return attend(q, k, v, options)
+    return attend(q, Keys(k, v), options)
 
 
 @jax.jit
-def attend(q: Array, k: Array, v: Array, options: Options) -> Any:
-    with shards.on_mesh_of((q, k, v, options)):
-        call = options.on_grid(q, k, v)
-        if 0 in (*q.shape, call.shape[-1]) or (v.shape[-1] == 0 and not call.with_lse):
+def attend(q: Array, keys: Keys, options: Options) -> Any:
+    with shards.on_mesh_of((q, keys, options)):
+        call = options.on_grid(q, keys)
+        if 0 in (*q.shape, call.shape[-1]) or (call.v.shape[-1] == 0 and not call.with_lse):
             rows = jnp.zeros(call.q.shape[:-1], call.dtype)
-            nothing = Rows(jnp.zeros((*rows.shape, v.shape[-1]), call.dtype), rows, rows)
+            nothing = Rows(jnp.zeros((*rows.shape, call.v.shape[-1]), call.dtype), rows, rows)
             return off_grid(finish(nothing, call), call, q, options)
         return off_grid(choice.run(options.backend, call), call, q, options)
 
@@ -118,10 +119,10 @@ def _nan_unless(valid: Array, x: Array) -> Array:
 
 @partial(jax.jit, static_argnames="max_bytes")
 def dense_steps(
-    q: Array, k: Array, v: Array, options: Options, max_bytes: int = MAX_WEIGHT_BYTES
+    q: Array, keys: Keys, options: Options, max_bytes: int = MAX_WEIGHT_BYTES
 ) -> reference.Steps:
     """The scores and weights in full, for those who want to see them."""
-    call = options.on_grid(q, k, v)
+    call = options.on_grid(q, keys)
     shape = (*q.shape[:-1], call.positions.key.shape[-1])
     size = math.prod(shape) * call.dtype.itemsize
     if not jax.export.is_symbolic_dim(size) and size > max_bytes:

@@ -145,9 +145,9 @@ def _one_tile_if_small(call: Call, platform: str) -> Shape:
 
 
 def _too_large_at_once(call: Call, platform: str) -> str | None:
-    if call.k_scale is not None:
+    if call.keys.is_quantized:
         return "it would turn a whole int8 cache into floats"
-    if call.page_table is not None or call.key_list is not None or has_selected(call):
+    if call.keys.is_paged or call.key_list is not None or has_selected(call):
         return "it would gather whole sequences, or read keys that are not selected"
     size = math.prod(call.shape) * call.dtype.itemsize
     if platform != "cpu" and call.mask is not None:

@@ -19,6 +19,7 @@ from jattn._dispatch import choice
 from jattn._dispatch.options import KEYWORDS, Options, as_qkv, length_of, queries_of
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device, target
+from jattn._engine.keys import Keys
 from jattn._engine.plan.runs import EMPTY
 from jattn._engine.plan.search import searched_plan
 from jattn._engine.primitive.kernel import kernel_calls
@@ -70,7 +71,7 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
         Options.of(queries_of(shapes[0]), length_of(shapes[1]), **options),
         target(shapes),
     )
-    call = jax.eval_shape(checked.on_grid, *shapes)
+    call = jax.eval_shape(checked.on_grid, shapes[0], Keys(*shapes[1:]))
     name, backend, reasons = choice.choose(checked.backend, call, device)
     backward = _backward(name, backend, call, device, reasons)
     if name == "reference" or 0 in call.shape:
@@ -79,8 +80,8 @@ def explain(q: Any, k: Any, v: Any, **options: Any) -> Explanation:
     @jax.jit
     def skipped(options: Options) -> Array | None:
         options = jax.tree.map(replicate, options)
-        call = options.on_grid(*(jnp.zeros(x.shape, x.dtype) for x in shapes))
-        return backend.skipped(call, device)
+        q, k, v = (jnp.zeros(x.shape, x.dtype) for x in shapes)
+        return backend.skipped(options.on_grid(q, Keys(k, v)), device)
 
     share = skipped(checked)
     known = None if share is None else concrete(share)
@@ -100,7 +101,7 @@ def mask_picture(
     """For each score: may it be read, and is it in a tile that `tiled` skips? Then the tile."""
     options = Options.of((*batch, q_len), k_len, mask=mask, q_offset=q_offset)
     q, k = jnp.zeros((*batch, heads, q_len, 1)), jnp.zeros((*batch, heads, k_len, 1))
-    call = options.on_grid(q, k, k)
+    call = options.on_grid(q, Keys(k, k))
     assert call.mask is not None
     rows, columns = (tile or tile_for(call, target().platform))[-2:]
     rows, columns = min(rows, q_len), min(columns, k_len)
@@ -127,10 +128,9 @@ def _backward(
         return dict.fromkeys(given, name)
     kernel, found = choice.KERNELS[name](), dict.fromkeys(given, name)
     for part, field in itertools.product(kernel_calls(call), given):
+        leaves = enumerate(zip(part.leaf_names(), jax.tree.leaves(part), strict=True))
         floats = [
-            i
-            for i, (path, x) in enumerate(jax.tree.leaves_with_path(part))
-            if path[0].name == field and jnp.issubdtype(x.dtype, jnp.floating)
+            i for i, (of, x) in leaves if of == field and jnp.issubdtype(x.dtype, jnp.floating)
         ]
         if reason := kernel.backward_refusal(part, floats):
             found[field] = "tiled"

@@ -28,10 +28,11 @@ from jattn._core.grid import Grid
 from jattn._dispatch import choice
 from jattn._engine.call import Call
 from jattn._engine.device import target
+from jattn._engine.keys import Keys
 from jattn._engine.sharding.shards import repeat_shared_kv_heads
 from jattn._engine.static_values import StaticValues
 from jattn.functional import widen
-from jattn.masks._kinds import Mask, as_mask, depends_on_position
+from jattn.masks._kinds import Mask, Padding, as_mask, depends_on_position, intersect
 from jattn.masks._normal_form import is_window, normalize
 from jattn.scores._kinds import ScoreMod, as_score_mod
 
@@ -56,14 +57,7 @@ class Options(struct.PyTreeNode):
     return_lse: bool = struct.field(pytree_node=False, default=False)
     # Not keywords of `attention`:
     constants: StaticValues = struct.field(pytree_node=False, default=StaticValues())
-    key_positions: Array | None = None  # [..., k_len] or [..., kv_heads, k_len]
     seq_major: bool = struct.field(pytree_node=False, default=False)  # see Call
-    k_scale: Array | None = None  # [..., kv_heads, k_len], for an int8 cache
-    v_scale: Array | None = None
-    # [..., pages of an example]. k and v are then a pool, [kv_heads, pages, page_size, d].
-    page_table: Array | None = None
-    # `jax.vmap` runs this call on each layer of a stack of caches, and only one layer reads keys.
-    stacked: bool = struct.field(pytree_node=False, default=False)
     one_dropout_pattern: bool = struct.field(pytree_node=False, default=False)  # as in Flax
 
     @classmethod
@@ -119,28 +113,19 @@ class Options(struct.PyTreeNode):
             constants=StaticValues.of(backend, queries[-1], q_offset, score_mod),
         )
 
-    def on_grid(self, q: Array, k: Array, v: Array, copies: int = 1) -> Call:
-        """Check everything against q, k and v, and lay it on their grid.
+    def on_grid(self, q: Array, keys: Keys, copies: int = 1) -> Call:
+        """Check everything against q and the keys, and lay it on their grid.
 
-        k and v may hold several `copies` of each of the caller's heads.
+        The keys may hold several `copies` of each of the caller's heads.
         """
-        table, shapes = self.page_table, list[Any]((k, v))
-        if table is not None:  # the sizes of the keys that the pages stand for
-            slots = (*table.shape[:-1], k.shape[0], table.shape[-1] * k.shape[2])
-            shapes = [jax.ShapeDtypeStruct((*slots, x.shape[-1]), x.dtype) for x in (k, v)]
-        grid = grid_of(q, shapes[0], shapes[1], quantized=self.k_scale is not None)
+        k, v = keys.shapes()
+        grid = grid_of(q, k, v, quantized=keys.is_quantized)
         if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
-            return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, k, v)
-        stored, heads_axis = (k, v, self.k_scale, self.v_scale), len(grid.batch)
-        if table is not None:
-            stored = jax.tree.map(lambda x: lax.expand_dims(x, range(heads_axis)), stored)
-            table = jnp.clip(table, 0, k.shape[1] - 1)[..., None, None, None, None, :]
-        stored = repeat_shared_kv_heads(q, stored)
-        more = stored[0].shape[heads_axis] // grid.kv_heads
-        kv_heads, copies = grid.kv_heads * more, copies * more
+            return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, keys)
+        in_order, placed = keys.positions is None, _keys_on_grid(q, keys)
+        kv_heads = placed.k.shape[len(grid.batch)]
+        copies *= kv_heads // grid.kv_heads
         grid = replace(grid, kv_heads=kv_heads, group=grid.heads // kv_heads, copies=copies)
-        new_axes = range(heads_axis + 1, heads_axis + (3 if table is None else 4))
-        k, v, k_scale, v_scale = jax.tree.map(lambda x: lax.expand_dims(x, new_axes), stored)
         unplaced = self.q_offset is None and grid.q_len != grid.k_len
         if unplaced and depends_on_position(self.mask, self.score_mod):
             raise ValueError(
@@ -164,15 +149,16 @@ class Options(struct.PyTreeNode):
                     f"sinks must have shape ({grid.heads},), one per head, got {self.sinks.shape}."
                 )
         from_zero = self.q_offset is None or self.q_offset_is_zero
-        reads_itself = from_zero and grid.q_len == grid.k_len and self.key_positions is None
+        reads_itself = from_zero and grid.q_len == grid.k_len and in_order
         draws = Grid((1,) * len(grid.batch), 1, 1, grid.q_len, grid.k_len)
         draws = draws if self.one_dropout_pattern else grid
+        positions = grid.positions(self.q_offset, keys.positions)
+        mask = None if self.mask is None else self.mask.on_grid(grid)
         return Call(
             q=grid.group_heads(q, q.ndim - 3)[..., None, :],
-            k=k,
-            v=v,
-            positions=grid.positions(self.q_offset, self.key_positions),
-            mask=None if self.mask is None else self.mask.on_grid(grid),
+            keys=placed,
+            positions=positions,
+            mask=mask if in_order else intersect(mask, Padding(positions.key >= 0)),
             bias=None if self.bias is None else grid.per_score("bias", self.bias),
             score_mod=None if self.score_mod is None else self.score_mod.on_grid(grid),
             sinks=None
@@ -181,12 +167,9 @@ class Options(struct.PyTreeNode):
             dropout=None if self.rng is None else Dropout.draw(self.rng, self.dropout_rate, draws),
             scale=q.shape[-1] ** -0.5 if scale is None else scale,
             precision=self.precision,
-            in_order_at=(grid.q_len, grid.k_len) if self.key_positions is None else None,
-            k_scale=k_scale,
-            v_scale=v_scale,
-            page_table=table,
+            in_order_at=(grid.q_len, grid.k_len) if in_order else None,
             all_read=reads_itself and self.bias is None and is_window(self.mask),
-            stacked_at=heads_axis + 4 if self.stacked else None,
+            stacked_at=positions.rank if keys.stacked else None,
             capability=target(q).capability,
             with_lse=self.return_lse,
             seq_major=self.seq_major,
@@ -205,6 +188,16 @@ class Options(struct.PyTreeNode):
 KEYWORDS = tuple(inspect.signature(Options.of).parameters)[2:]
 
 
+def _keys_on_grid(q: Array, keys: Keys) -> Keys:
+    heads_axis, table = q.ndim - 3, keys.page_table
+    if table is not None:  # the batch shares the pool
+        table = jnp.clip(table, 0, keys.k.shape[1] - 1)[..., None, None, None, None, :]
+        keys = keys.map_stored(lambda x: lax.expand_dims(x, range(heads_axis)))
+    keys = repeat_shared_kv_heads(q, keys.replace(page_table=None, positions=None))
+    new_axes = range(heads_axis + 1, heads_axis + (3 if table is None else 4))
+    return keys.map_stored(lambda x: lax.expand_dims(x, new_axes)).replace(page_table=table)
+
+
 def queries_of(q: Any) -> Shape:
     """`(*batch, q_len)`. A q of too low a rank is refused later, together with k and v."""
     return (*q.shape[:-3], q.shape[-2] if q.ndim > 1 else 0)
@@ -218,7 +211,7 @@ def as_qkv(q: Any, k: Any, v: Any) -> tuple[Array, Array, Array]:
     return as_array("q", q), as_array("k", k), as_array("v", v)
 
 
-def grid_of(q: Any, k: Any, v: Any, quantized: bool = False) -> Grid:
+def grid_of(q: Any, k: Any, v: Any, *, quantized: bool = False) -> Grid:
     """v is None for a call that takes no values."""
     names, keys = ("q and k", "k") if v is None else ("q, k and v", "k and v")
     rest = f" and k {k.shape}" if v is None else f", k {k.shape} and v {v.shape}"

@@ -19,6 +19,7 @@ from jattn._dispatch.attention import attend, off_grid
 from jattn._dispatch.options import Options, grid_of, length_of, queries_of
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import target
+from jattn._engine.keys import Keys
 from jattn._engine.loops.online import Tiled
 from jattn._engine.loops.statistics import from_rows, weights_only
 from jattn._engine.rows import finish
@@ -73,22 +74,22 @@ def statistics(
         precision=precision,
         backend=backend,
     )
-    return statistics_of(q, k, options, top, map_size)
+    return statistics_of(q, Keys(k, k), options, top, map_size)
 
 
-def statistics_of(q: Array, k: Array, options: Options, top: int, map_size: int) -> Statistics:
+def statistics_of(q: Array, keys: Keys, options: Options, top: int, map_size: int) -> Statistics:
     """`statistics`, with the options already checked. Dropout among them has no effect."""
-    return _statistics(q, k, options, *_checked_sizes(top, map_size))
+    return _statistics(q, keys, options, *_checked_sizes(top, map_size))
 
 
 def attend_with_statistics(
-    q: Array, k: Array, v: Array, options: Options, top: int, map_size: int
+    q: Array, keys: Keys, options: Options, top: int, map_size: int
 ) -> tuple[Any, Statistics]:
     """What `attend` returns, and the statistics, which start from that call's forward pass.
 
     Here `backend` names what attends. If that has no pass for statistics, the loops do it.
     """
-    return _attend_with_statistics(q, k, v, options, *_checked_sizes(top, map_size))
+    return _attend_with_statistics(q, keys, options, *_checked_sizes(top, map_size))
 
 
 def _checked_sizes(top: Any, map_size: Any) -> tuple[int, int]:
@@ -97,11 +98,11 @@ def _checked_sizes(top: Any, map_size: Any) -> tuple[int, int]:
     return int(top), int(map_size)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _statistics(q: Array, k: Array, options: Options, top: int, map_size: int) -> Statistics:
-    q, k, options = lax.stop_gradient((q, k, options.replace(rng=None, return_lse=False)))
-    with shards.on_mesh_of((q, k, options)):
-        call = options.replace(v_scale=options.k_scale).on_grid(q, k, k)
+@partial(jax.jit, static_argnames=("top", "map_size"))
+def _statistics(q: Array, keys: Keys, options: Options, top: int, map_size: int) -> Statistics:
+    q, keys, options = lax.stop_gradient((q, keys, options.replace(rng=None, return_lse=False)))
+    with shards.on_mesh_of((q, keys, options)):
+        call = options.on_grid(q, keys.replace(v=keys.k, v_scale=keys.k_scale))
         request = Request.of(call.shape, top, map_size)
         if 0 in call.shape:
             return _nothing(call, request)
@@ -118,17 +119,17 @@ def _statistics(q: Array, k: Array, options: Options, top: int, map_size: int) -
         return _off_grid(found, call, request, options)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@partial(jax.jit, static_argnames=("top", "map_size"))
 def _attend_with_statistics(
-    q: Array, k: Array, v: Array, options: Options, top: int, map_size: int
+    q: Array, keys: Keys, options: Options, top: int, map_size: int
 ) -> tuple[Any, Statistics]:
-    with shards.on_mesh_of((q, k, v, options)):
-        call = options.on_grid(q, k, v)
-        empty = 0 in (*call.shape, v.shape[-1])
+    with shards.on_mesh_of((q, keys, options)):
+        call = options.on_grid(q, keys)
+        empty = 0 in (*call.shape, call.v.shape[-1])
         backend = None if empty else choice.choose(options.backend, call, target(call)).backend
         if not isinstance(backend, Tiled):  # it has no rows to start from
             others = options.replace(backend="reference" if backend is reference else "auto")
-            return attend(q, k, v, options), _statistics(q, k, others, top, map_size)
+            return attend(q, keys, options), _statistics(q, keys, others, top, map_size)
 
         def run(share: tuple[Call, Request]) -> tuple[Any, Statistics]:
             call, request = share

@@ -10,9 +10,10 @@ from jax.lax import PrecisionLike
 
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
-from jattn._core.grid import Positions, grid_shape, map_axes
+from jattn._core.grid import Positions, grid_shape
 from jattn._engine import decode_products
 from jattn._engine.device import Device
+from jattn._engine.keys import Keys
 from jattn._engine.static_values import StaticValues
 from jattn.functional import attention_scores
 from jattn.masks._kinds import Dense, Mask, intersect
@@ -35,9 +36,6 @@ CHECKPOINT_NAME = "jattn"
 FEW_QUERIES = 32
 """A call with no more is taken for a step of decoding, in which reading K and V is the work."""
 
-STORED = ("k", "v", "k_scale", "v_scale")
-"""The fields of a call that a cache holds."""
-
 
 class KeyList(struct.PyTreeNode):
     """The only keys that a call reads: `size` of them from `block * size` on, for each block."""
@@ -57,8 +55,7 @@ class Call(struct.PyTreeNode):
     """
 
     q: Array
-    k: Array
-    v: Array
+    keys: Keys
     positions: Positions
     mask: Mask | None
     bias: Array | None
@@ -69,15 +66,9 @@ class Call(struct.PyTreeNode):
     precision: PrecisionLike = struct.field(pytree_node=False)
     # The whole call's (q_len, k_len), if key i stands at position i.
     in_order_at: Shape | None = struct.field(pytree_node=False)
-    # One number per key. With them, k and v are int8, and mean k * k_scale and v * v_scale.
-    k_scale: Array | None = struct.field(default=None, metadata={"public_name": "int8 cache"})
-    v_scale: Array | None = None
     with_lse: bool = struct.field(
         pytree_node=False, default=False, metadata={"public_name": "return_lse"}
     )
-    # [..., 1, 1, n]. The STORED arrays then have [pages, page_size] as their first own axes, and
-    # key i is entry `i % page_size` of page `page_table[i // page_size]`.
-    page_table: Array | None = struct.field(default=None, metadata={"public_name": "paged cache"})
     key_list: KeyList | None = struct.field(default=None, metadata={"public_name": "selected"})
     # The rest are hints, which change no value.
     # q, k, v and the output lie in memory as [..., seq, heads, d].
@@ -89,6 +80,24 @@ class Call(struct.PyTreeNode):
     fused_products: bool = struct.field(pytree_node=False, default=False)  # see decode_products.py
     capability: float | None = struct.field(pytree_node=False, default=None)  # of an NVIDIA GPU
     constants: StaticValues = struct.field(pytree_node=False, default=StaticValues())
+
+    @property
+    def k(self) -> Array:
+        return self.keys.k
+
+    @property
+    def v(self) -> Array:
+        return self.keys.v
+
+    def with_arrays(self, **arrays: Any) -> "Call":
+        """`replace`, which takes k and v too."""
+        stored = {name: arrays.pop(name) for name in ("k", "v") if name in arrays}
+        return self.replace(keys=self.keys.replace(**stored), **arrays)
+
+    def leaf_names(self) -> list[str]:
+        """For each leaf, the field of the call or of its keys that holds it."""
+        paths = (path for path, _ in jax.tree.leaves_with_path(self))
+        return [path[path[0].name == "keys"].name for path in paths]
 
     @property
     def in_order(self) -> bool:
@@ -130,7 +139,7 @@ class Call(struct.PyTreeNode):
             and not (is_algorithm or exported)
         ):
             return self.replace(fused_products=True)
-        stored = (self.k, self.v) if self.k_scale is None else ()
+        stored = () if self.keys.is_quantized else (self.k, self.v)
         (name, *others) = {x.dtype.name for x in (self.q, *stored)}
         able = {"cuda": ("bfloat16", "float16"), "tpu": ("bfloat16",)}.get(platform, ())
         if self.capability is not None and self.capability < 8:
@@ -149,32 +158,15 @@ class Call(struct.PyTreeNode):
         return None if (mask := self.readable()) is None else mask.allows(self.positions)
 
     def without_pages(self) -> "Call":
-        """With each example's keys gathered into a copy."""
-        if (table := self.page_table) is None:
-            return self
-        rank = self.positions.rank
-
-        def gather(pool: Array) -> Array:
-            return map_axes(lambda x, pages: lax.collapse(x[0][pages[0]], 0, 2), rank - 1)(
-                pool, table
-            )
-
-        stored = {name: jax.tree.map(gather, getattr(self, name)) for name in STORED}
-        return self.replace(page_table=None, **stored)
+        return self.replace(keys=self.keys.without_pages())
 
     def zero_unread(self, allowed: Array | None) -> "Call":
         """Zero the keys that no query reads and the queries that read none, as 0 * NaN is NaN."""
         if allowed is None or self.all_read:
             return self
         read, reads = allowed.any((-3, -2), keepdims=True), allowed.any(-1, keepdims=True)
-        k, v = (
-            x if x.dtype == jnp.int8 else jnp.where(read[..., None], x, 0) for x in (self.k, self.v)
-        )
-        k_scale, v_scale = jax.tree.map(
-            lambda x: jnp.where(read, x, 0), (self.k_scale, self.v_scale)
-        )
         q = jnp.where(reads[..., None], self.q, 0)
-        return self.replace(q=q, k=k, v=v, k_scale=k_scale, v_scale=v_scale)
+        return self.replace(q=q, keys=self.keys.zeroed_unless(read))
 
     def scaled_scores(self) -> Array:
         q, k = self.q[..., 0, :].astype(self.dtype), self.k[..., 0, :, :].astype(self.dtype)
@@ -184,7 +176,8 @@ class Call(struct.PyTreeNode):
             scores = attention_scores(q, k, 1.0, precision=self.precision) * self.scale
         else:
             scores = attention_scores(q, k, self.scale, precision=self.precision)
-        return scores if self.k_scale is None else scores * self.k_scale.astype(self.dtype)
+        k_scale = self.keys.k_scale
+        return scores if k_scale is None else scores * k_scale.astype(self.dtype)
 
     def modified(self, scores: Array) -> Array:
         """Scaled scores after the modifier, then the bias. Our kernels translate this too."""
@@ -208,7 +201,8 @@ class Call(struct.PyTreeNode):
         """What each stored value is multiplied by."""
         if self.dropout is not None:
             weights = self.dropout.apply(weights, self.positions)
-        return weights if self.v_scale is None else weights * self.v_scale.astype(self.dtype)
+        v_scale = self.keys.v_scale
+        return weights if v_scale is None else weights * v_scale.astype(self.dtype)
 
 
 class Backend(Protocol):

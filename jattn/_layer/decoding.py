@@ -7,6 +7,7 @@ from jax import Array
 
 from jattn._core.statistics import Statistics
 from jattn._dispatch.options import Options
+from jattn._dispatch.statistics import attend_with_statistics
 from jattn._layer.heads import (
     MAP_SIZE,
     TOP,
@@ -16,7 +17,6 @@ from jattn._layer.heads import (
     apply_gate,
     compiled,
     sown_weights,
-    statistics,
     to_heads,
 )
 from jattn._layer.projection import split_heads_as
@@ -64,12 +64,12 @@ def decode_heads(
 ) -> tuple[Array, KVCache, Intermediates]:
     """`attend_heads` for the next tokens of a cache."""
     q, k, v = to_heads(tuple(each.replace(start=step.select_layer(cache.lengths)) for each in qkv))
-    heads, cache, (q, k, v, options) = advance(q, k, v, cache, step, options)
-    sown = sown_weights(q, k, v, options, sow)
+    heads, cache, (q, keys, options) = advance(q, k, v, cache, step, options)
+    sown = sown_weights(q, keys, options, sow)
     if sow.statistics:
         real = Dense(step.real(q.shape[-2])[..., None, :, None])  # padding adds to no key's mass
         options = options.replace(mask=intersect(options.mask, real))
-        sown["attention_statistics"] = statistics((q, k, v), options, top=TOP, map_size=MAP_SIZE)
+        sown["attention_statistics"] = attend_with_statistics(q, keys, options, TOP, MAP_SIZE)[1]
     if cache._is_paged:
         sown = {name: _first_keys(each, cache.capacity) for name, each in sown.items()}
     return apply_gate(heads, gate), cache, sown

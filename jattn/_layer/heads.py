@@ -20,6 +20,7 @@ from jattn._core.statistics import Statistics
 from jattn._dispatch.attention import attend, dense_steps
 from jattn._dispatch.options import Options
 from jattn._dispatch.statistics import attend_with_statistics
+from jattn._engine.keys import Keys
 from jattn._engine.sharding import shards
 from jattn._engine.sharding.shards import replicate
 from jattn.functional import widen
@@ -133,13 +134,13 @@ def attend_heads(
     """The output projection's input, and what to sow."""
     q, k, v = to_heads(qkv)
     options = options.replace(seq_major=isinstance(qkv[1], Projected))
-    sown = sown_weights(q, k, v, options, sow)
+    sown = sown_weights(q, Keys(k, v), options, sow)
     if sow.statistics:
         heads, sown["attention_statistics"] = attend_with_statistics(
-            q, k, v, options, TOP, MAP_SIZE
+            q, Keys(k, v), options, TOP, MAP_SIZE
         )
     else:
-        heads = attend(q, k, v, options)
+        heads = attend(q, Keys(k, v), options)
     return apply_gate(heads, gate), sown
 
 
@@ -147,7 +148,7 @@ def attend_heads(
 def statistics(qkv: QKV, options: Options, *, top: int, map_size: int) -> Statistics:
     # Unlike `statistics_of`, this takes any backend that the layer may attend with.
     q, k, v = to_heads(qkv)
-    return attend_with_statistics(q, k, v, options, top, map_size)[1]
+    return attend_with_statistics(q, Keys(k, v), options, top, map_size)[1]
 
 
 @compiled
@@ -155,16 +156,16 @@ def trace_heads(
     q: Array, k: Array, v: Array, options: Options, *, weight_bytes: int
 ) -> tuple[Array, ...]:
     """A `Trace`'s steps from the raw scores to the heads' outputs."""
-    allowed, masked, weights, outputs = dense_steps(q, k, v, options, weight_bytes)
+    allowed, masked, weights, outputs = dense_steps(q, Keys(k, v), options, weight_bytes)
     raw, scaled = (
-        each.on_grid(q, k, v).scaled_scores().reshape(weights.shape)
+        each.on_grid(q, Keys(k, v)).scaled_scores().reshape(weights.shape)
         for each in (options.replace(scale=1.0, array_scale=None), options)
     )
     return raw, scaled, allowed, masked, weights, outputs
 
 
-def sown_weights(q: Array, k: Array, v: Array, options: Options, sow: Sow) -> Intermediates:
+def sown_weights(q: Array, keys: Keys, options: Options, sow: Sow) -> Intermediates:
     # Computed separately, so that asking for them does not change the output.
     if sow.weight_bytes is None:
         return {}
-    return {"attention_weights": dense_steps(q, k, v, options, sow.weight_bytes).weights}
+    return {"attention_weights": dense_steps(q, keys, options, sow.weight_bytes).weights}

@@ -15,6 +15,7 @@ from jattn._core.nan import nan_where
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options, as_qkv, grid_of
+from jattn._engine.keys import Keys
 from jattn._engine.sharding import shards
 from jattn.cache import _edits, _int8, _masks, _pages
 from jattn.cache._cache import KVCache
@@ -22,9 +23,9 @@ from jattn.cache._calibration import calibrate
 from jattn.cache._checks import head_sizes
 from jattn.cache._slots import Ring, count_from, is_layer, with_layer
 from jattn.cache._step import Step, check_slots_are_positions
-from jattn.masks._kinds import Lengths, Padding, intersect
+from jattn.masks._kinds import Lengths, intersect
 
-Reading = tuple[Array, Array, Array, Options]
+Reading = tuple[Array, Keys, Options]
 """The arguments with which a step calls `attend`."""
 
 _OPTIONS = ("mask", "bias", "score_mod", "sinks", "scale", "dropout_rate", "rng", "precision")
@@ -176,6 +177,7 @@ def _attend(
     seq, contents, layer = q.shape[-2], cache._contents, step.layer
     mask = intersect(options.mask, _masks.reach(cache, step.causal, options.mask))
     options = options.replace(mask=mask, q_offset=start, q_offset_is_zero=False)
+    in_ring = None
 
     if cache._is_paged:
         slots = cache.page_table.shape[-1] * cache.k.shape[-2]
@@ -190,19 +192,16 @@ def _attend(
             contents, layer = jax.tree.map(join, step.select_layer(before._contents), rows), None
             positions = jnp.concatenate([ring.positions(start), count_from(start, seq)], -1)
         if not cache._has_positions:
-            mask = intersect(options.mask, Padding(positions >= 0))
-            options = options.replace(mask=mask, key_positions=positions)
+            in_ring = positions
 
     def reading(contents: dict[str, Array], readable: Array) -> Reading:
-        fields: dict[str, Any] = {
-            "key_positions" if name == "positions" else name: x for name, x in contents.items()
-        }
+        fields: dict[str, Any] = dict(contents)
         if cache.v.shape[-1] == 0:  # the keys are the values too
             fields |= {"v": fields["k"], "v_scale": fields.get("k_scale")}
         if cache._is_paged and start.ndim > 1:
             fields = _in_one_pool(fields)
-        k, v, mask = fields.pop("k"), fields.pop("v"), intersect(options.mask, Lengths(readable))
-        return q, k, v, options.replace(**fields, mask=mask)
+        keys = Keys(**{"positions": in_ring} | fields)
+        return q, keys, options.replace(mask=intersect(options.mask, Lengths(readable)))
 
     readable = jnp.where(end > start, end, 0)  # an example without new tokens costs nothing
     if layer is None:
@@ -214,8 +213,8 @@ def _attend(
 
     # Taking a layer out of the stack copies it. So attend to all, and let the others read no key.
     def in_stack(contents: dict[str, Array], readable: Array) -> Any:
-        *qkv, each = reading(contents, readable)
-        return attend(*qkv, each.replace(stacked=True))
+        _, keys, each = reading(contents, readable)
+        return attend(q, keys.replace(stacked=True), each)
 
     by_layer = jnp.where(is_layer(layer, cache.lengths.shape), readable[None], 0)
     return step.select_layer(jax.vmap(in_stack)(contents, by_layer)), own
@@ -226,8 +225,8 @@ def _attend_int8(
 ) -> tuple[Any, Reading]:
     adapted, exact = _int8.adapt_query(cache, q, step, options)
     quicker = _int8.without_needless_shift(exact)
-    result, (_, k, v, read) = _attend(adapted, before, cache, rows, step, quicker)
-    reading = adapted, k, v, read.replace(score_mod=exact.score_mod)
+    result, (_, keys, read) = _attend(adapted, before, cache, rows, step, quicker)
+    reading = adapted, keys, read.replace(score_mod=exact.score_mod)
     if options.return_lse:
         return (_int8.adapt_output(cache, result[0], q, step), result[1]), reading
     return _int8.adapt_output(cache, result, q, step), reading

@@ -8,6 +8,7 @@ import pytest
 import jattn
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from tests.support import oracle
 from tests.support.mosaic import as_mosaic_takes_it, has_hopper
 from tests.support.mosaic import check as check_mosaic
@@ -130,5 +131,5 @@ def test_int8_keys_and_values_with_their_scales(backend):
     real = k * scales[0, ..., None], v * scales[1, ..., None]
     k_scale, v_scale = np.where(problem.allowed.any(-2), scales, np.nan)
     options = Options.of((2, 11), backend=backend, **problem.options({}))
-    output = attend(q, k, v, options.replace(k_scale=k_scale, v_scale=v_scale))
+    output = attend(q, Keys(k, v, k_scale, v_scale), options)
     oracle.assert_close(output, oracle.attention(q, *real, allowed=problem.allowed)[0])

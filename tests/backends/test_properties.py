@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jattn
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from jattn._engine.plan.runs import EMPTY, FULL
 from jattn._engine.plan.search import searched_plan
 from tests.support.problems import Problem
@@ -107,7 +108,10 @@ def test_tile_bounds_never_contradict_the_dense_mask(expression, q_offset, seed)
 
     @jax.jit
     def run(options, *qkv):
-        call, blocks = options.on_grid(*qkv), np.arange(6, dtype="i4")[None, None, None, None]
+        call, blocks = (
+            options.on_grid(qkv[0], Keys(*qkv[1:])),
+            np.arange(6, dtype="i4")[None, None, None, None],
+        )
         return call.allowed(), searched_plan(call, (1, 1, 1, 2, 3)).cover_of(blocks)
 
     evaluated, table = jax.device_get(run(options, *problem.arrays.values()))

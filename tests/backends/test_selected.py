@@ -9,6 +9,7 @@ import jattn
 from jattn import masks
 from jattn._backends.native import backend as native_backend
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from jattn._engine.plan.key_list import split
 from tests.support import oracle
 from tests.support.problems import Problem, normal
@@ -80,7 +81,7 @@ def test_the_kernel_computes_only_the_listed_tiles():
 
     @jax.jit
     def count(options):
-        call = split(options.on_grid(q, k, k))[0].call
+        call = split(options.on_grid(q, Keys(k, k)))[0].call
         rows = native_backend.forward(call)
         return native_backend.visits(call), native_backend.visits(call, rows)
 

@@ -14,6 +14,7 @@ from jattn import masks, scores
 from jattn._backends.vendor.splash import adapter
 from jattn._core.grid import ungroup_heads
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from tests.backends import test_conformance as conformance
 from tests.backends import test_edge_cases as edge_cases
 from tests.support import layers, oracle
@@ -93,7 +94,7 @@ def test_no_race_and_no_read_of_unwritten_memory(capfd):
     checking = pallas_tpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
 
     def attend(q, k, v, **options):
-        call = Options.of((1, problem.q_len), **options).on_grid(q, k, v)
+        call = Options.of((1, problem.q_len), **options).on_grid(q, Keys(k, v))
         return ungroup_heads(adapter.attend(call, checking))
 
     problem.check(problem.poisoned(), attention=attend)

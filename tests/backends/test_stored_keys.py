@@ -10,6 +10,7 @@ from jattn import masks, scores
 from jattn._backends.native import backend as native_backend
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from jattn._engine.plan.shared_keys import fold_sharers
 from tests.support import oracle
 from tests.support.problems import Problem, normal
@@ -50,10 +51,10 @@ def test_pages_give_what_their_keys_would(backend, page_size, q_len, dtype, mask
         k, v = stored["k"] * 32, stored["v"] * 32
     k, v = paged(k.astype(dtype)), paged(v.astype(dtype))
     options = Options.of((2, q_len), backend=backend, **problem.options({}))
-    options = options.replace(page_table=table.astype("i4"), **scales)
-    oracle.assert_close(attend(q, k, v, options), expected)
+    keys = Keys(k, v, page_table=table.astype("i4"), **scales)
+    oracle.assert_close(attend(q, keys, options), expected)
     if q_len > 1:
-        gradient = jax.jit(jax.grad(lambda q: (attend(q, k, v, options) * problem.cotangent).sum()))
+        gradient = jax.jit(jax.grad(lambda q: (attend(q, keys, options) * problem.cotangent).sum()))
         oracle.assert_close(gradient(q), wanted["q"])
 
 
@@ -70,5 +71,15 @@ def test_shared_keys_with_options_for_each_example(backend):
 @pytest.mark.usefixtures("native")
 def test_a_shared_prefix_is_read_once():
     q, k = jnp.ones((32, 8, 1, 4)), jnp.ones((1, 8, 256, 4))
-    call, _ = fold_sharers(Options.of((32, 1)).on_grid(q, k, k))
+    call, _ = fold_sharers(Options.of((32, 1)).on_grid(q, Keys(k, k)))
     assert native_backend.visits(call).tolist() == [8 * 4] * 2
+
+
+@pytest.mark.parametrize("backend", ["reference", "tiled", "native"], indirect=True)
+def test_a_position_of_minus_one_is_an_empty_slot_whatever_the_mask(backend):
+    q, k, v = normal(0, 2, 6, 4, 5), normal(1, 2, 3, 9, 5), normal(2, 2, 3, 9, 7)
+    positions = np.random.default_rng(0).integers(-3, 6, (2, 3, 9)).clip(-1).astype("i4")
+    held = positions[..., None] >= 0
+    keys = Keys(np.where(held, k, np.nan), np.where(held, v, np.nan), positions=positions)
+    expected = oracle.attention(q, k, v, allowed=held.mT.repeat(2, 1))[0]
+    oracle.assert_close(attend(q, keys, Options.of((2, 4), backend=backend)), expected)

@@ -10,6 +10,7 @@ from jattn._backends import tiled
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options
 from jattn._engine.device import Device
+from jattn._engine.keys import Keys
 from jattn._engine.loops.online import Tiled
 from jattn._engine.plan.tiling import Tiling
 from jattn._engine.primitive.sweep import Sweep
@@ -85,7 +86,7 @@ def test_a_step_reads_about_what_one_layer_of_a_stack_has_stored(as_on_a_gpu):
 )
 def test_auto_builds_all_scores_only_where_there_is_little_to_skip(q_len, k_len, mask, backend):
     q, k = (jax.ShapeDtypeStruct((4, 8, n, 64), np.float32) for n in (q_len, k_len))
-    call = jax.eval_shape(Options.of((4, q_len), mask=mask).on_grid, q, k, k)
+    call = jax.eval_shape(Options.of((4, q_len), mask=mask).on_grid, q, Keys(k, k))
     assert choice.choose("auto", call, Device("cuda", "Tesla T4", 7.5)).name == backend
 
 
@@ -106,5 +107,7 @@ def test_a_decoding_step_exports_for_a_gpu_and_runs_under_shard_map(as_on_a_gpu)
 @pytest.mark.parametrize("q_len", [33, 512])
 def test_a_chunk_of_a_prompt_takes_few_steps(q_len):
     q, k = (jax.ShapeDtypeStruct((1, 8, n, 64), np.float32) for n in (q_len, 32768))
-    call = jax.eval_shape(Options.of((1, q_len), mask=masks.causal(), q_offset=9).on_grid, q, k, k)
+    call = jax.eval_shape(
+        Options.of((1, q_len), mask=masks.causal(), q_offset=9).on_grid, q, Keys(k, k)
+    )
     assert 8 <= np.prod(Tiling(call.shape, tiled.accelerator_tile(call)).counts) <= 16

@@ -12,6 +12,7 @@ from jattn._dispatch import choice
 from jattn._dispatch.options import Options
 from jattn._engine.call import Call
 from jattn._engine.device import Device, target
+from jattn._engine.keys import Keys
 from jattn.masks import _kinds as kinds
 from tests.support import oracle, toy_kernel
 from tests.support.problems import Problem, normal
@@ -105,7 +106,9 @@ def refusal(name, call):
 def test_every_kernel_refuses_a_new_kind_or_option(name):
     def call(**options):
         q = jax.ShapeDtypeStruct((2, 4, 256, 128), jnp.bfloat16)
-        return jax.eval_shape(Options.of((2, 256), precision="default", **options).on_grid, q, q, q)
+        return jax.eval_shape(
+            Options.of((2, 256), precision="default", **options).on_grid, q, Keys(q, q)
+        )
 
     if reason := refusal(name, call(mask=masks.causal())):
         assert "JAX" in reason or "C++" in reason
@@ -122,7 +125,7 @@ def test_a_subclass_of_a_mask_is_not_run_as_its_parent(backend):
 
 
 def test_a_share_of_the_queries_is_not_aligned():
-    call = Options.of((7,), mask=masks.causal()).on_grid(*[jnp.asarray(Q)] * 3)
+    call = Options.of((7,), mask=masks.causal()).on_grid(q := jnp.asarray(Q), Keys(q, q))
     share = jax.tree.map(lambda x: x[:, :, 3:] if x.shape[2] == 7 else x, call)
     assert call.aligned
     assert not share.aligned

@@ -9,6 +9,7 @@ from jattn._backends.tiled import accelerator_tile
 from jattn._dispatch import choice
 from jattn._dispatch.options import Options
 from jattn._engine.device import Device
+from jattn._engine.keys import Keys
 from tests.support import layers, oracle
 from tests.support.problems import normal
 
@@ -38,7 +39,7 @@ def test_native_is_what_auto_runs_on_a_cpu_and_never_falls_back(native):
 @pytest.mark.parametrize(("length", "backend"), [(2048, "reference"), (8192, "tiled")])
 def test_on_an_accelerator_auto_uses_plain_xla_while_the_scores_fit(length, backend):
     q = jax.ShapeDtypeStruct((4, 8, length, 64), np.float32)
-    call = jax.eval_shape(Options.of((4, length)).on_grid, q, q, q)
+    call = jax.eval_shape(Options.of((4, length)).on_grid, q, Keys(q, q))
     assert choice.choose("auto", call, Device("tpu", "TPU v3")).name == backend
     assert accelerator_tile(call) == (4, 8, 1, 1024, 1024)
 

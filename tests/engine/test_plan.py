@@ -11,6 +11,7 @@ import pytest
 import jattn
 from jattn import masks, scores
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from jattn._engine.plan.runs import EMPTY, FULL
 from jattn._engine.plan.search import query_blocks, searched_plan
 from jattn.masks._normal_form import normalize
@@ -21,7 +22,7 @@ def table(mask, length, heads=2):
     def plan(options):
         q = jnp.zeros((heads, length, 1))
         blocks = np.arange(-(-length // 64), dtype="i4")[None, None, None]
-        return searched_plan(options.on_grid(q, q, q), (1, 1, 64, 64)).cover_of(blocks)
+        return searched_plan(options.on_grid(q, Keys(q, q)), (1, 1, 64, 64)).cover_of(blocks)
 
     return np.asarray(jax.jit(plan)(Options.of((length,), mask=mask)))
 
@@ -103,12 +104,11 @@ def test_runs_agree_with_the_dense_mask_where_there_are_too_many_tiles_to_list(
         expression, heads=1, kv_heads=1, q_len=62, k_len=75, q_offset=np.array([9, -3])
     )
     options = Options.of((2, 62), mask=problem.jattn_mask, q_offset=problem.q_offset)
-    if shuffled:
-        options = options.replace(key_positions=np.roll(np.arange(75, dtype="i4"), 20))
+    positions = np.roll(np.arange(75, dtype="i4"), 20) if shuffled else None
 
     @jax.jit
     def run(q, k, options):
-        call, tile = options.on_grid(q, k, k), (1, 1, 1, 2, 3)
+        call, tile = options.on_grid(q, Keys(k, k, positions=positions)), (1, 1, 1, 2, 3)
         blocks = np.arange(25, dtype="i4")[None, None, None, None]
         return (
             call.allowed(),

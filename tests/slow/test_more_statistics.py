@@ -13,6 +13,7 @@ import jattn
 from jattn import masks
 from jattn._dispatch.options import Options
 from jattn._dispatch.statistics import attend_with_statistics, statistics_of
+from jattn._engine.keys import Keys
 from tests.backends.test_conformance import FOR_ALL
 from tests.backends.test_properties import FLOATS, expressions, problems
 from tests.backends.test_selected import CASES as SELECTED
@@ -78,8 +79,8 @@ def test_int8_keys_in_pages(backend):
     keys = (pool * scales[..., None])[:, table].swapaxes(0, 1)
     problem.arrays["k"] = keys.reshape(2, 3, 72, 8)
     options = Options.of((2, 11), backend=backend, **problem.options({}))
-    options = options.replace(k_scale=scales, page_table=table)
-    assert_matches(statistics_of(problem.arrays["q"], pool, options, 3, 5), problem, 3, 5)
+    keys = Keys(pool, pool, scales, scales, table)
+    assert_matches(statistics_of(problem.arrays["q"], keys, options, 3, 5), problem, 3, 5)
 
 
 @pytest.mark.parametrize("backend", ["wide-tiles", "native"], indirect=True)
@@ -116,7 +117,9 @@ def test_a_few_fields_alone_are_the_same(backend):
 def test_the_loops_stand_in_for_a_kernel_without_the_pass():
     problem = Problem(d_v=8, dtype=jnp.bfloat16)
     qkv = [problem.arrays[name] for name in "qkv"]
-    _, found = attend_with_statistics(*qkv, Options.of((2, 11), backend="cudnn"), 3, 5)
+    _, found = attend_with_statistics(
+        qkv[0], Keys(*qkv[1:]), Options.of((2, 11), backend="cudnn"), 3, 5
+    )
     assert_matches(found, problem, 3, 5)
     check(problem, backend=("cudnn", "auto"))
 

@@ -12,6 +12,7 @@ from jattn import masks, scores
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
 from jattn._dispatch.statistics import attend_with_statistics
+from jattn._engine.keys import Keys
 from tests.support.problems import Problem, normal
 from tests.support.statistics_oracle import assert_matches
 
@@ -72,10 +73,10 @@ def test_max_score_adds_no_pass_to_a_training_step_under_scan_and_remat():
         return jax.grad(loss, has_aux=True)(x)
 
     def watched(x):
-        gradient, found = step(lambda x: attend_with_statistics(x, x, x, options, 8, 256), x)
+        gradient, found = step(lambda x: attend_with_statistics(x, Keys(x, x), options, 8, 256), x)
         return gradient, found.max_score
 
-    plain = kernel_results(lambda x: step(lambda x: (attend(x, x, x, options), None), x), x)
+    plain = kernel_results(lambda x: step(lambda x: (attend(x, Keys(x, x), options), None), x), x)
     assert kernel_results(watched, x) == plain != []
 
 
@@ -85,8 +86,8 @@ def test_attending_with_statistics_changes_no_output_and_ignores_dropout(backend
     dropout = {"dropout_rate": 0.5, "rng": jax.random.key(0)}
     options = Options.of((2, 11), backend=backend, **dropout, **problem.options(problem.arrays))
     qkv = [problem.poisoned()[name] for name in "qkv"]
-    output, found = attend_with_statistics(*qkv, options, 3, 5)
-    np.testing.assert_array_equal(output, attend(*qkv, options))
+    output, found = attend_with_statistics(qkv[0], Keys(*qkv[1:]), options, 3, 5)
+    np.testing.assert_array_equal(output, attend(qkv[0], Keys(*qkv[1:]), options))
     assert_matches(found, problem, 3, 5)
 
 

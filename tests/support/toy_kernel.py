@@ -40,7 +40,7 @@ def registered(platform="cpu"):
         weights = jnp.exp(scores_of(call) - peak) / jnp.maximum(total, 1)
         d_scores = (call.scale * weights * ((d_output * call.v).sum(-1) + d_total))[..., None]
         dv = weights[..., None] * d_output
-        return call.replace(q=d_scores * call.k, k=d_scores * call.q, v=dv)
+        return call.with_arrays(q=d_scores * call.k, k=d_scores * call.q, v=dv)
 
     takes = Takes([jnp.float32], masks=[Window, Lengths], options=["bias"])
     kernel = Kernel("toy", platform, takes, lambda call: call.shape, forward, backward)

@@ -59,7 +59,7 @@ def backward(
         given = Given(keys, queries, [x.mT for x in inputs], listed, empty)
         for name, result in zip(of, launch(dkv, given, interpret).sums, strict=True):
             found[name] = result[0, ..., None, :, :]
-    return call.replace(**found)
+    return call.with_arrays(**found)
 
 
 def _weigh(of: Sequence[str], tile: Tile, state: State) -> tuple[Arrays, State]:

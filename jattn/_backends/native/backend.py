@@ -14,8 +14,9 @@ from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape, sum_to
 from jattn._core.statistics import Request
 from jattn._core.varying import match_varying_axes
-from jattn._engine.call import STORED, Call
+from jattn._engine.call import Call
 from jattn._engine.device import Device
+from jattn._engine.keys import Keys
 from jattn._engine.plan.runs import plan_for
 from jattn._engine.primitive.kernel import Kernel, Takes
 from jattn._engine.rows import Rows
@@ -103,7 +104,7 @@ def backward(
         leaves[i] = gradient
     others = jax.tree.unflatten(tree, leaves)
     qkv = {name: found[f"d{name}"] for name in "qkv"}
-    return call.replace(**qkv, bias=others.bias, score_mod=others.score_mod)
+    return call.with_arrays(**qkv, bias=others.bias, score_mod=others.score_mod)
 
 
 def statistics(
@@ -129,17 +130,17 @@ def visits(call: Call, rows: Rows | None = None) -> Array:
 
 def _for_program(call: Call) -> Call:
     """Without what the kernel handles as it reads K and V."""
-    return call.replace(k_scale=None, v_scale=None, page_table=None)
+    return call.replace(keys=Keys(call.k, call.v))
 
 
 def _launch(
     call: Call, program: Program, given: Any, results: Any, request: Request | None = None
 ) -> dict[str | int, Array]:
     leaves, rank = jax.tree.leaves(_for_program(call)), call.positions.rank
-    stored = {name: x for name in STORED if (x := getattr(call, name)) is not None}
-    if call.page_table is not None:  # the pool's slots take the place of the keys
+    stored = call.keys.stored
+    if call.keys.page_table is not None:  # the pool's slots take the place of the keys
         stored = {name: lax.collapse(x, rank - 1, rank + 2) for name, x in stored.items()}
-        stored["pages"] = call.page_table
+        stored["pages"] = call.keys.page_table
     given = {"q": call.q, **stored, **given}
     given |= enumerate(each.evaluate(leaves) for each in program.arrays)
     if call.key_list is not None:

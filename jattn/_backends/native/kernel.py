@@ -105,7 +105,7 @@ def launch(
 
 
 def _page_size(call: Call) -> int:
-    return 1 if call.page_table is None else call.k.shape[-2]
+    return call.k.shape[-2] if call.keys.is_paged else 1
 
 
 def _list_sizes(call: Call) -> tuple[int, int]:

@@ -55,7 +55,7 @@ class Tiled:
         return finish(self.rows(call.replace(sinks=None, with_lse=False)), call)
 
     def rows(self, call: Call) -> Rows:
-        if call.page_table is None:
+        if not call.keys.is_paged:
             return self._merged_rows(call)
         # Pages are read in place. Derivatives are rare there, and go through a copy.
         rows = jax.custom_jvp(self._merged_rows)

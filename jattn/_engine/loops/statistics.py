@@ -51,7 +51,7 @@ def from_rows(backend: Tiled, call: Call, rows: Rows, request: Request) -> Stati
 
 def weights_only(call: Call) -> Call:
     """The same softmax over the keys at the least cost. Kernels need a V, so one feature stays."""
-    return call.replace(v=call.v[..., :1], dropout=None, sinks=None, with_lse=False)
+    return call.with_arrays(v=call.v[..., :1], dropout=None, sinks=None, with_lse=False)
 
 
 def _of_part(

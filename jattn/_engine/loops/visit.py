@@ -14,7 +14,8 @@ from jax import Array, lax
 from jattn._core.checks import Shape
 from jattn._core.squeezed import Squeezed, restore
 from jattn._core.varying import match_varying_axes
-from jattn._engine.call import STORED, Call
+from jattn._engine.call import Call
+from jattn._engine.keys import Keys
 from jattn._engine.plan.known_tiles import known_tiles
 from jattn._engine.plan.runs import EMPTY, FULL, PARTIAL, plan_for, run_starts
 from jattn._engine.plan.search import searched_plan
@@ -100,23 +101,23 @@ class Loops:
             listed = Dense((block >= 0) & (slots >= 0) & (slots < self.grid[-1]))
             slots = jnp.clip(slots, 0, self.grid[-1] - 1)
             tile = replace(tile, slots=slots)
-        if call.page_table is None:
-            part = tile.cut(call)
+        if call.keys.is_paged:
+            part = tile.cut(call.replace(keys=None)).replace(keys=_from_pages(call, tile, slots))
         else:
-            part = tile.cut(call.replace(page_table=None, **dict.fromkeys(STORED)))
-            part = part.replace(**_from_pages(call, tile, slots))
+            part = tile.cut(call)
         if self._call.in_order:  # counted afresh, so that XLA keeps no array of all positions
             part = part.replace(positions=part.positions._replace(key=slots))
         mask = intersect(part.readable(), tile.fresh(), listed) if masked else None
         return visit(tile, part, None if mask is None else mask.allows(part.positions), state)
 
 
-def _from_pages(call: Call, tile: Tile, slots: Array) -> dict[str, Array]:
-    assert call.page_table is not None
-    size = restore(call.k).shape[-2]
-    pages = tile.gather(restore(call.page_table), 0, slots // size)
-    pools = {name: getattr(call, name) for name in STORED}
-    return jax.tree.map(lambda x: tile.gather(restore(x), 0, pages, slots % size), pools)
+def _from_pages(call: Call, tile: Tile, slots: Array) -> Keys:
+    keys = jax.tree.map(restore, call.keys)
+    size = keys.k.shape[-2]
+    pages = tile.gather(keys.page_table, 0, slots // size)
+    return keys.map_stored(lambda x: tile.gather(x, 0, pages, slots % size)).replace(
+        page_table=None
+    )
 
 
 def _repeat(count: int, step: Callable[[Array, State], State], state: State) -> State:

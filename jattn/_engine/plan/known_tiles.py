@@ -14,6 +14,7 @@ import numpy as np
 from jattn._core.checks import Shape
 from jattn._core.grid import Grid
 from jattn._engine.call import Call
+from jattn._engine.keys import Keys
 from jattn._engine.plan.runs import EMPTY, Plan
 from jattn._engine.plan.search import searched_plan
 from jattn.masks._kinds import Mask
@@ -35,7 +36,9 @@ def _planned(
         # Two heads show whether the mask looks at the head.
         positions = Grid((), 2, 1, *lengths).positions(jnp.int32(offset))
         unused: Any = dict.fromkeys(["bias", "score_mod", "sinks", "dropout", "precision"])
-        call = Call(zero, zero, zero, positions, mask, scale=1.0, in_order_at=lengths, **unused)
+        call = Call(
+            zero, Keys(zero, zero), positions, mask, scale=1.0, in_order_at=lengths, **unused
+        )
         return searched_plan(call, (1, 1, *tile))
 
     def run() -> Plan:

@@ -13,7 +13,7 @@ from jattn._engine.call import FEW_QUERIES, Call
 def fold_sharers(call: Call) -> tuple[Call, Callable[[Array], Array]]:
     """The call with those batch axes moved into its group, and the way back for a result."""
     *batch, _, group, q_len, _ = call.shape
-    keys = jax.tree.leaves((call.k, call.v, call.k_scale, call.page_table, call.key_list))
+    keys = jax.tree.leaves((call.keys, call.key_list))
     axes = [i for i, n in enumerate(batch) if n > 1 and all(x.shape[i] == 1 for x in keys)]
     if not axes or q_len > FEW_QUERIES:
         return call, lambda x: x

@@ -16,9 +16,10 @@ from jattn._engine.plan.key_list import has_selected, split
 from jattn._engine.rows import Rows
 from jattn.masks._kinds import And
 
-# The fields of a call that are not options. A kernel judges `precision` in its own limits.
-_ALWAYS = ("q", "k", "v", "positions", "mask", "score_mod", "scale", "precision", "in_order_at")
-_HINTS = ("seq_major", "all_read", "stacked_at", "fused_products", "capability", "constants")
+# The fields of a call and its keys that are not options. A kernel judges `precision` in its limits.
+_ALWAYS = ("q", "keys", "k", "v", "positions", "mask", "score_mod", "scale", "precision")
+_HINTS: tuple[str, ...] = ("in_order_at", "seq_major", "all_read", "stacked", "stacked_at")
+_HINTS += ("fused_products", "capability", "constants")
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,18 @@ class Takes:
     dtypes: Collection[Any]  # of q, k and v; int8 keys and values go with the option k_scale
     masks: Collection[type] = ()  # exact kinds; `&` goes without saying
     modifiers: Collection[type] = ()
-    options: Collection[str] = ()  # fields of `Call`
+    options: Collection[str] = ()  # fields of `Call` and of `Keys`
 
     def refusal(self, call: Call) -> str | None:
-        for field in dataclasses.fields(call):
-            value = getattr(call, field.name)
+        fields = ((x, field) for x in (call.keys, call) for field in dataclasses.fields(x))
+        for owner, field in fields:
+            value = getattr(owner, field.name)
             given = value is not None and value is not False
             if given and field.name not in (*_ALWAYS, *_HINTS, *self.options):
                 return f"it takes no {field.metadata.get('public_name', field.name)}"
         names = sorted(jnp.dtype(each).name for each in self.dtypes)
-        for x in (call.q,) if call.k_scale is not None else (call.q, call.k, call.v):
+        in_int8 = call.keys.is_quantized and call.k.dtype == call.v.dtype == jnp.int8
+        for x in (call.q,) if in_int8 else (call.q, call.k, call.v):
             if x.dtype.name not in names:
                 return f"it takes q, k and v in {' or '.join(names)}, not {x.dtype.name}"
         masks = () if call.mask is None else (x for x in call.mask.nodes() if type(x) is not And)
@@ -113,10 +116,10 @@ class Kernel:
 
     def backward_refusal(self, call: Call, differentiated: Collection[int]) -> str | None:
         """Why the loops must compute the gradients of the call's leaves at these positions."""
-        leaves, tree = jax.tree.flatten_with_path(call)
-        if others := {leaves[i][0][0].name for i in differentiated} - {*self.gradients}:
+        (leaves, tree), names = jax.tree.flatten(call), call.leaf_names()
+        if others := {names[i] for i in differentiated} - {*self.gradients}:
             return f"it has no gradient for {min(others)}"
-        shapes = [i in differentiated and GradientShape(x.shape) for i, (_, x) in enumerate(leaves)]
+        shapes = [i in differentiated and GradientShape(x.shape) for i, x in enumerate(leaves)]
         return self.backward_limits(call, jax.tree.unflatten(tree, shapes))
 
     def runs_on(self, platform: str) -> bool:

@@ -17,6 +17,7 @@ from jattn._backends.mosaic.formula import Formula
 from jattn._backends.mosaic.operations import OPERATIONS
 from jattn._dispatch.options import Options
 from jattn._engine.device import Device
+from jattn._engine.keys import Keys
 from tests.support import functions
 
 TABLE = np.arange(1024, dtype="f4")
@@ -37,7 +38,7 @@ def explain(d_k=64, d_v=64, dtypes=("bfloat16",) * 3, backend="mosaic", **option
 
 def call(**options):
     q = jnp.zeros((2, 512, 64), jnp.bfloat16)
-    return Options.of((512,), **options).on_grid(q, q, q)
+    return Options.of((512,), **options).on_grid(q, Keys(q, q))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from jattn import masks, scores
 from jattn._backends.native import backend as native
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from tests.support import oracle
 from tests.support.problems import Problem, normal
 
@@ -39,7 +40,7 @@ def test_both_passes_compute_only_the_tiles_that_explain_counts(name):
 
     @jax.jit
     def count(q, k, options):
-        call = options.on_grid(q, k, k)
+        call = options.on_grid(q, Keys(k, k))
         return native.visits(call), native.visits(call, native.forward(call))
 
     for entered, computed in count(q, k, Options.of((320,), **options, q_offset=0)):
@@ -125,11 +126,11 @@ def test_int8_keys_and_values_with_their_scales(isa, heads, q_len, d, seq_major)
     expected, gradients = oracle.attention(q, *floats, allowed=valid[:, None, None])
     k_scale, v_scale = (np.where(valid[:, None], x, np.nan) for x in (k_scale, v_scale))
     options = Options.of((3, q_len), mask=masks.padding(valid), backend="native")
-    options = options.replace(k_scale=k_scale, v_scale=v_scale, seq_major=seq_major)
+    options = options.replace(seq_major=seq_major)
 
     @jax.jit
     def both(q):
-        output, pull_back = jax.vjp(lambda q: attend(q, k, v, options), q)
+        output, pull_back = jax.vjp(lambda q: attend(q, Keys(k, v, k_scale, v_scale), options), q)
         return output, *pull_back(output)
 
     output, dq = both(q)
@@ -173,7 +174,7 @@ def test_a_very_low_bias_is_skipped_where_its_weights_are_zero(isa, fill):
 
     @jax.jit
     def run(q, k, v, bias):
-        call = Options.of((320,), bias=bias).on_grid(q, k, v)
+        call = Options.of((320,), bias=bias).on_grid(q, Keys(k, v))
         output, pullback = jax.vjp(lambda *x: jattn.attention(*x, bias=bias), q, k, v)
         counts = native.visits(call), native.visits(call, native.forward(call))
         return output, pullback(d_output), [each[1] for each in counts]

@@ -9,6 +9,7 @@ import jattn
 from jattn import masks, scores
 from jattn._backends.native.program import translate
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from tests.support import oracle
 from tests.support.problems import normal
 
@@ -16,7 +17,7 @@ from tests.support.problems import normal
 def operations(q_len=70, k_len=90, q_offset=0, **options):
     """The names of the forward program's instructions."""
     q, k = (jax.ShapeDtypeStruct((n, length, 4), "f4") for n, length in ((6, q_len), (2, k_len)))
-    call = jax.eval_shape(Options.of((q_len,), q_offset=q_offset, **options).on_grid, q, k, k)
+    call = jax.eval_shape(Options.of((q_len,), q_offset=q_offset, **options).on_grid, q, Keys(k, k))
     return [name for name, *_ in translate(call).code]
 
 

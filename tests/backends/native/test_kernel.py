@@ -13,6 +13,7 @@ from jattn._backends.native import kernel, library
 from jattn._backends.native.program import translate
 from jattn._core.grid import Positions
 from jattn._engine.call import Call
+from jattn._engine.keys import Keys
 from jattn._engine.primitive.kernel import GradientShape
 from jattn.masks import _kinds as kinds
 from jattn.scores._kinds import SoftCap
@@ -51,7 +52,7 @@ def as_call(x, scale=SCALE):
     if x.allowed is not None:
         terms.append(kinds.Dense(x.allowed))
     cap = None if x.cap is None else SoftCap(x.cap[..., None, None])
-    qkv = x.q[..., None, :], x.k[..., None, :, :], x.v[..., None, :, :]
+    qkv = x.q[..., None, :], Keys(x.k[..., None, :, :], x.v[..., None, :, :])
     return Call(
         *qkv, positions, kinds.intersect(*terms), x.bias, cap, None, None, scale, None, None
     )
@@ -65,7 +66,7 @@ def forward(x, scale=SCALE):
 def backward(x, peak, total, d_out, d_total):
     call = as_call(x)
     keys = (*peak.shape[:-2], *call.k.shape[peak.ndim - 2 :])  # not summed over those who share K
-    wanted = jax.tree.map(lambda _: False, call).replace(k=GradientShape(keys))
+    wanted = jax.tree.map(lambda _: False, call).with_arrays(k=GradientShape(keys))
     rows = peak[..., None], total[..., None], d_out[..., None, :], d_total[..., None]
     found = native.backward(call, wanted, *rows)
     return found.q[..., 0, :], found.k[..., 0, :, :], found.v[..., 0, :, :]

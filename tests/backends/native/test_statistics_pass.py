@@ -8,6 +8,7 @@ from jattn import masks
 from jattn._backends.native import backend
 from jattn._core.statistics import Request
 from jattn._dispatch.options import Options
+from jattn._engine.keys import Keys
 from tests.support.problems import Problem, normal
 from tests.support.statistics_oracle import assert_matches, run
 
@@ -31,7 +32,7 @@ def test_matches_the_oracle_and_repeats_bit_for_bit(isa, name):
 def test_it_computes_only_the_tiles_that_the_forward_pass_does():
     @jax.jit
     def count(q, options):
-        call = options.on_grid(q, q, q)
+        call = options.on_grid(q, Keys(q, q))
         _, peak, total = backend.forward(call)
         results = {"entropy": peak, "visits": jax.ShapeDtypeStruct((1, 1, 1, 1, 2), "int32")}
         found = backend.statistics(call, peak, total, Request.of(call.shape, 1, 1), results)
