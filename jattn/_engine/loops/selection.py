@@ -1,0 +1,74 @@
+"""`select_keys` in memory linear in length: a few queries at a time score and rank all keys."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._core.checks import Shape
+from jattn._core.squeezed import Squeezed
+from jattn._engine.call import Call
+from jattn._engine.loops.visit import ACCELERATOR_SCORES, Loops
+from jattn._engine.plan.tiling import Tile
+from jattn._engine.primitive.sweep import Arrays, PlatformKernels, Result, Sweep
+
+_CPU_PRODUCTS = 2**22  # in a tile: 16 MiB, which the last cache can hold
+
+
+def best_keys(call: Call, weights: Array, top: int, kernels: PlatformKernels) -> Array:
+    """[..., q_len, 1, top], best first.
+
+    The grid has one head, so that no device gets only some terms of a score. The indexer's heads
+    lie along the arrays' own axis instead: q ends in `heads * d`, and `weights` in `heads`.
+    """
+    arrays, tree = jax.tree.flatten(call)
+    by_query = (True,) * (call.positions.rank - 1) + (False,)
+    sweep = _SelectKeys(tree, (Result(by_query, (top,), jnp.int32),), _tile, kernels=kernels)
+    return sweep(*arrays, weights)[0]
+
+
+def _tile(call: Call, platform: str) -> Shape:
+    """Whole rows of keys, for as many queries as have products of half the size of q and k."""
+    *leading, q_len, k_len = call.shape
+    width, d = call.q.shape[-1], call.k.shape[-1]
+    if platform == "cpu":
+        leading, most = [1] * len(leading), _CPU_PRODUCTS
+    else:
+        most = ACCELERATOR_SCORES // math.prod(leading)
+    inputs = (q_len * width + k_len * d) * call.q.dtype.itemsize // call.dtype.itemsize
+    queries = min(inputs // 2, most) // ((width // d + 2) * k_len)
+    return (*leading, min(max(queries, 1), q_len), k_len)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _SelectKeys(Sweep):
+    """Takes the call's leaves, then the weights."""
+
+    def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
+        weights, (top,) = Squeezed(arrays[-1]), self.results[0].own_axes
+
+        def visit(tile: Tile, part: Call, allowed: Array | None, found: Array) -> Array:
+            scores = _scores(part, tile.cut(weights))
+            if allowed is not None:
+                scores = jnp.where(allowed, scores, -jnp.inf)
+            scores = jnp.broadcast_to(scores, tile.tiling.tile)
+            best, places = lax.top_k(scores, min(top, scores.shape[-1]))  # ties keep their order
+            numbers = jnp.where(best == -jnp.inf, 0, tile.along(-1)[..., :1] + places + 1)
+            spare = [(0, 0)] * (numbers.ndim - 1) + [(0, top - numbers.shape[-1])]
+            return tile.add(found, jnp.pad(numbers, spare)[..., None, :])
+
+        # Keys count from 1 here, so that a row which is skipped, or masked as a repeat, adds 0.
+        zeros = self.zeros(loops.grid, arrays)[0].astype(jnp.int32)
+        return [loops.over_tiles(visit, zeros) - 1]
+
+
+def _scores(part: Call, weights: Array) -> Array:
+    """Fit for ranking: NaN is highest, -inf is left for masked keys, and zero has no sign."""
+    q, k = part.q[..., 0, :].astype(part.dtype), part.k[..., 0, :, :].astype(part.dtype)
+    q = q.reshape(*q.shape[:-1], -1, k.shape[-1])
+    products = jnp.einsum("...qhd,...kd->...qhk", q, k, precision=part.precision)
+    scores = (weights.astype(part.dtype).mT * jnp.maximum(part.scale * products, 0)).sum(-2)
+    scores = jnp.where(scores == 0, 0, jnp.maximum(scores, jnp.finfo(part.dtype).min))
+    return jnp.where(jnp.isnan(scores), jnp.inf, scores)
