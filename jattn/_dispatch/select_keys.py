@@ -12,6 +12,7 @@ from jattn._core.checks import as_array, check_count, check_floating
 from jattn._core.grid import ungroup_heads
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options, grid_of, length_of, queries_of
+from jattn._engine.keys import Keys
 from jattn._engine.loops.selection import best_keys
 from jattn._engine.sharding import shards
 from jattn.masks._kinds import Mask
@@ -76,7 +77,7 @@ def select_keys(
 def _select_keys(q: Array, k: Array, weights: Array, options: Options, top: int) -> Array:
     q, k, weights, options = lax.stop_gradient((q, k, weights, options))
     with shards.on_mesh_of((q, k, weights, options)):
-        call = options.on_grid(q.sum(-3, keepdims=True), k, k)  # for the shape of one head
+        call = options.on_grid(q.sum(-3, keepdims=True), Keys(k, k))  # for the shape of one head
         if 0 in call.shape:
             return jnp.full((*q.shape[:-3], 1, q.shape[-2], top), -1, jnp.int32)
         # Only the scale's sign changes the order. Its size would add roundings, which break ties.
