@@ -1,13 +1,17 @@
-"""Token positions for `Rope`, derived from what a tokenizer or a packer already gives."""
+"""Token positions, from what a tokenizer or a packer gives, and a scale that grows with them."""
+
+import dataclasses
+import math
+import numbers
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
-from jattn._core.checks import as_flags, as_integers
+from jattn._core.checks import as_array, as_flags, as_integers, check_count
 
-__all__ = ["from_padding", "from_segments"]
+__all__ = ["LogScale", "from_padding", "from_segments"]
 
 
 def from_padding(valid: ArrayLike) -> jax.Array:
@@ -42,6 +46,36 @@ def from_segments(ids: ArrayLike) -> jax.Array:
     start = lax.cummax(jnp.where(starts_document, index, 0), axis)
     _, positions = lax.sort((origin, index - start), dimension=axis)
     return positions
+
+
+@dataclasses.dataclass(frozen=True)
+class LogScale:
+    """`1 + strength * ln(1 + (position + offset) // period)`, for a layer's `query_scale`.
+
+    Larger queries sharpen the softmax, which many keys would otherwise flatten. Ministral 3 has an
+    offset of 0, and Llama 4 one of 1.
+
+    >>> [round(x, 2) for x in LogScale(0.1, 4)([3, 4, 8]).tolist()]
+    [1.0, 1.07, 1.11]
+    """
+
+    strength: float
+    period: int
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.strength, numbers.Real) or not math.isfinite(self.strength):
+            raise ValueError(f"LogScale strength must be a finite number, got {self.strength!r}.")
+        check_count("LogScale period", self.period)
+        check_count("LogScale offset", self.offset, minimum=0)
+
+    def __call__(self, positions: ArrayLike, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The factor at each position. A negative position counts as 0."""
+        positions = as_array("positions", positions)
+        if positions.dtype.itemsize < 4:  # the period may not fit
+            positions = positions.astype(jnp.float32)
+        periods = (jnp.maximum(positions, 0) + int(self.offset)) // int(self.period)
+        return 1 + float(self.strength) * jnp.log1p(periods.astype(dtype))
 
 
 def _per_token(name: str, array: jax.Array) -> jax.Array:

@@ -172,3 +172,61 @@ def test_positions_that_can_be_read_in_two_ways_are_refused(tokens, shape, is_am
         pytest.raises(ValueError, match="could mean") if is_ambiguous else contextlib.nullcontext()
     ):
         jax.eval_shape(Rope("half", sections=(1, 1, 2)), *given)
+
+
+SCALINGS = [None, LinearScaling(3), Llama3Scaling(8, 64), YarnScaling(4, 64)]
+SCALINGS += [LongRopeScaling([2] * 6, [7] * 6, 30, long=True)]
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_angles_are_exact_at_any_position(scaling):
+    rope = Rope("half", scaling=scaling)
+    positions = np.array([[-(2**31), -10_000_001, 1_000_003, 10_000_019, 2**31 - 1]] * 2, "i4")
+    with jax.enable_x64():
+        expected = np.asarray(rope(X, positions))
+    np.testing.assert_allclose(jax.jit(rope)(X, positions), expected, rtol=0, atol=4e-6)
+
+
+def test_floating_positions_are_exact_too_and_have_gradients():
+    positions = np.float32(POSITIONS + 1_000_000.25)
+    expected = rotate_as_complex_numbers(X, positions.astype(float), "half", 10_000, 12)
+    np.testing.assert_allclose(jax.jit(Rope("half"))(X, positions), expected, rtol=0, atol=4e-6)
+    sine = jax.grad(lambda p: Rope("half")(jnp.eye(2)[None, :1], p[None])[0, 0, 1])
+    np.testing.assert_allclose(sine(1_000_000.25), math.cos(1_000_000.25), atol=1e-6)
+
+
+def test_proportional_rope_keeps_the_pairing_of_the_whole_width():
+    out = Rope("half", share=0.25)(np.ones((1, 1, 8), "f4"), [1])
+    np.testing.assert_allclose(out[0, 0], [-0.301, 1, 1, 1, 1.382, 1, 1, 1], atol=1e-3)
+
+
+def test_interleaved_sections_take_turns():
+    rope = Rope("half", frequencies=[0.5] * 8, sections=(4, 2, 2), interleave_sections=True)
+    out = rope(np.repeat([1.0, 0.0], 8)[None, None], np.array([[1, 2, 3]]))[0, 0]
+    np.testing.assert_allclose(2 * np.arctan2(out[8:], out[:8]), [1, 2, 3, 1, 2, 3, 1, 1], 1e-6)
+
+
+def test_frequencies_of_ones_own():
+    rope = Rope("interleaved", scaling=LinearScaling(2), frequencies=np.array([7.0, 0, 0.25]))
+    z = (X[..., 0:6:2] + 1j * X[..., 1:6:2]) * np.exp(
+        1j * POSITIONS[:, None, :, None] * [3.5, 0, 0.125]
+    )
+    expected = np.concatenate([np.stack([z.real, z.imag], -1).reshape(2, 3, 5, 6), X[..., 6:]], -1)
+    np.testing.assert_allclose(jax.jit(rope)(X, POSITIONS), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"share": 1.5}, "at most 1"),
+        ({"share": 0}, "above 0"),
+        ({"frequencies": [1, -1]}, "or zeros"),
+        ({"frequencies": [1], "base": 500}, "place of base"),
+        ({"frequencies": [1], "dims": 4}, "one for each pair"),
+        ({"interleave_sections": True}, "needs sections"),
+        ({"interleave_sections": True, "sections": (1, 4, 1)}, "cannot take turns"),
+    ],
+)
+def test_options_that_conflict_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        Rope("half", **options)

@@ -5,6 +5,7 @@ gradients. So such tokens pass through the projections and norms as zeros. They 
 before attention, so that the output is still NaN if the mask does not hide them.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +24,9 @@ from jattn._dispatch.statistics import attend_with_statistics
 from jattn._engine.keys import Keys
 from jattn._engine.sharding import shards
 from jattn._engine.sharding.shards import replicate
+from jattn._layer.padding import attend_with_real_statistics, real_statistics
 from jattn.functional import widen
+from jattn.positions import LogScale
 from jattn.rope import Rope
 
 
@@ -38,40 +41,57 @@ class Projected(struct.PyTreeNode):
     norm: bool | str = struct.field(pytree_node=False, default=False)
     epsilon: float = struct.field(pytree_node=False, default=0.0)
     rope: Rope | None = struct.field(pytree_node=False, default=None)
+    query_scale: LogScale | None = struct.field(pytree_node=False, default=None)
 
     def heads(self) -> Array:
         """[..., heads, seq, d], normalized and rotated."""
         x, finite = self.values, None if self.finite is None else self.finite[..., None]
-        if self.scale is not None:
+        if self.norm:
             if finite is not None:
                 finite &= jnp.isfinite(jnp.square(widen(x)).sum(self._normed_axes, keepdims=True))
                 x = jnp.where(finite, x, 0)
-            x = self._normalize(x, self.scale)
+            x = self._normalize(x)
         x = x.swapaxes(-2, -3)
         if self.rope is not None:
-            x = self.rope(x, self._positions(self.rope))
+            x = self.rope(x, self._positions())
+        if self.query_scale is not None:
+            x = _times_per_token(x, self.query_scale(self._positions(), widen(x).dtype))
         return x if finite is None else nan_where(~finite.swapaxes(-2, -3), x)
 
     @property
     def _normed_axes(self) -> tuple[int, ...]:
         return (-2, -1) if self.norm == "full" else (-1,)
 
-    def _normalize(self, x: Array, scale: Array) -> Array:
+    def _normalize(self, x: Array) -> Array:
         wide = widen(x)
         if self.norm == "layer":
             wide -= wide.mean(-1, keepdims=True)
         mean_square = jnp.square(wide).mean(self._normed_axes, keepdims=True)
-        scale = jnp.expand_dims(replicate(scale), range(x.ndim - scale.ndim)).astype(wide.dtype)
-        return (wide * jax.lax.rsqrt(mean_square + self.epsilon) * scale).astype(x.dtype)
+        wide *= jax.lax.rsqrt(mean_square + self.epsilon)
+        if self.scale is not None:
+            scale = replicate(self.scale).astype(wide.dtype)
+            wide *= jnp.expand_dims(scale, range(x.ndim - scale.ndim))
+        return wide.astype(x.dtype)
 
-    def _positions(self, rope: Rope) -> Array:
+    def _positions(self) -> Array:
         if self.positions is not None:
             return self.positions
         *batch, seq, _, _ = self.values.shape
         start = jnp.zeros((), jnp.int32) if self.start is None else self.start.astype(jnp.int32)
         start = start.reshape(batch_axes("q_offset", start.shape, tuple(batch)))
         positions = start[..., None] + jnp.arange(seq, dtype=jnp.int32)[(None,) * start.ndim]
-        return positions if rope.sections is None else positions[..., None]
+        return positions[..., None] if self.rope and self.rope.sections else positions
+
+
+def _times_per_token(x: Array, factors: Array) -> Array:
+    """x is [..., heads, seq, d], and the factors have the shape of the caller's positions."""
+    tokens = (*x.shape[:-3], x.shape[-2])
+    pairs = zip(factors.shape[::-1], tokens[::-1], strict=False)
+    fits = factors.ndim <= len(tokens) and all(size in (1, full) for size, full in pairs)
+    if not fits or factors.shape[-1:] != tokens[-1:]:
+        raise ValueError(f"positions must have shape {tokens}, one a token, got {factors.shape}.")
+    factors = jnp.expand_dims(factors, range(len(tokens) - factors.ndim))[..., None, :, None]
+    return (widen(x) * factors).astype(x.dtype)
 
 
 QKV = tuple[Projected | Array, ...]  # an array comes from `project_context`, ready to use
@@ -95,9 +115,9 @@ def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
             return fn(*args, **static)
 
     on_mesh.__name__ = fn.__name__
-    return without_qwix(
-        jax.jit(on_mesh, static_argnames=("sow", "weight_bytes", "top", "map_size"))
-    )
+    parameters = inspect.signature(fn).parameters.values()
+    static = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    return without_qwix(jax.jit(on_mesh, static_argnames=static))
 
 
 @compiled
@@ -129,25 +149,26 @@ def apply_gate(heads: Array, gate: Projected | None) -> Array:
 
 @compiled
 def attend_heads(
-    qkv: QKV, gate: Projected | None, options: Options, *, sow: Sow
+    qkv: QKV, gate: Projected | None, options: Options, *, sow: Sow, is_self: bool
 ) -> tuple[Array, Intermediates]:
-    """The output projection's input, and what to sow."""
+    """The output projection's input, and what to sow. `is_self` marks self-attention."""
     q, k, v = to_heads(qkv)
     options = options.replace(seq_major=isinstance(qkv[1], Projected))
     sown = sown_weights(q, Keys(k, v), options, sow)
     if sow.statistics:
-        heads, sown["attention_statistics"] = attend_with_statistics(
-            q, Keys(k, v), options, TOP, MAP_SIZE
-        )
+        both = attend_with_real_statistics if is_self else attend_with_statistics
+        heads, sown["attention_statistics"] = both(q, Keys(k, v), options, TOP, MAP_SIZE)
     else:
         heads = attend(q, Keys(k, v), options)
     return apply_gate(heads, gate), sown
 
 
 @compiled
-def statistics(qkv: QKV, options: Options, *, top: int, map_size: int) -> Statistics:
+def statistics(qkv: QKV, options: Options, *, top: int, map_size: int, is_self: bool) -> Statistics:
     # Unlike `statistics_of`, this takes any backend that the layer may attend with.
     q, k, v = to_heads(qkv)
+    if is_self:
+        return real_statistics(q, Keys(k, v), options, top, map_size)
     return attend_with_statistics(q, Keys(k, v), options, top, map_size)[1]
 
 

@@ -49,12 +49,7 @@ class Tokens(NamedTuple):
         elif context is not None:
             context = as_sequence("context", context)
             _check_batch(x, context.shape[:-2])
-        if positions is not None and settings.rope is None:
-            raise ValueError(
-                "positions are for RoPE, and this layer has none. Give it rope=jattn.Rope(...). "
-                "To move the queries for masks and modifiers, pass q_offset."
-            )
-        return cls(x, context, None if positions is None else as_array("positions", positions))
+        return cls(x, context, as_positions(settings, positions))
 
     @property
     def features(self) -> tuple[int, int]:
@@ -148,6 +143,17 @@ def checks_keywords(fn: Function) -> Function:
         return fn(*args, **keywords)
 
     return checked  # type: ignore[return-value]
+
+
+def as_positions(settings: Any, positions: Any) -> Array | None:
+    if positions is None:
+        return None
+    if all(getattr(settings, name, None) is None for name in ("rope", "index_rope", "query_scale")):
+        raise ValueError(
+            "positions are for RoPE, and this layer has none. Give it rope=jattn.Rope(...). "
+            "To move the queries for masks and modifiers, pass q_offset."
+        )
+    return as_array("positions", positions)
 
 
 def as_sequence(name: str, value: Any) -> Array:

@@ -21,6 +21,11 @@ Params = Mapping[str, Any]
 Axes = dict[str, int]  # each axis's logical name and size
 
 
+def lecun_normal(key: Array, shape: Shape, dtype: DTypeLike = jnp.float32) -> Array:
+    """Flax's default for kernels. JAX's own is a closure, which cannot be pickled."""
+    return jax.nn.initializers.lecun_normal()(key, shape, dtype)
+
+
 class Parameter(NamedTuple):
     shape: Shape
     init: Initializer
@@ -107,3 +112,8 @@ def compute_dtype(settings: Any, params: Params, *inputs: Any) -> DTypeLike:
         return jax.dtypes.canonicalize_dtype(types.pop())
     with jax.numpy_dtype_promotion("standard"):
         return jnp.result_type(*types)
+
+
+def cache_dtype(settings: Any) -> DTypeLike:
+    """The type to compute in, or else one that holds any that the inputs may bring."""
+    return jnp.result_type(float) if settings.dtype is None else settings.dtype

@@ -8,20 +8,24 @@ from jattn._layer.inputs import Tokens
 from jattn.rope import LongRopeScaling, Rope
 
 
+def check_placed(settings: Any, tokens: Tokens, q_offset: Any) -> None:
+    """Raise if the layer reads the queries' positions, and it is unclear where they stand."""
+    q_len, is_given = tokens.x.shape[-2], q_offset is not None or tokens.positions is not None
+    if (settings.rope or settings.query_scale) and tokens.k_len != q_len and not is_given:
+        raise ValueError(
+            f"There are {q_len} queries and {tokens.k_len} keys, so "
+            f"{'RoPE' if settings.rope else 'query_scale'} needs to know where the queries stand. "
+            "Pass positions, or q_offset (0 if both start together)."
+        )
+
+
 def rope_for(rope: Rope | None, tokens: Tokens, q_offset: Any, cache: Any) -> Rope | None:
-    """The RoPE to use for this call. Raises if it is unclear where the queries stand."""
-    x, context, positions = tokens
-    if rope is None:
-        return None
+    """The RoPE to use for this call."""
+    _, context, positions = tokens
     if cache is not None:
         return resolve_longrope(rope, longest_sequence(cache) if positions is None else None)
     if q_offset is not None or (context is not None and positions is not None):
         return resolve_longrope(rope)
-    if tokens.k_len != x.shape[-2]:
-        raise ValueError(
-            f"There are {x.shape[-2]} queries and {tokens.k_len} keys, so RoPE needs to know "
-            "where the queries stand. Pass positions, or q_offset (0 if both start together)."
-        )
     return rope
 
 

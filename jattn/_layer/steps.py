@@ -1,7 +1,8 @@
 """The layer's methods, written once for linen and NNX: project, attend, project back."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
@@ -13,9 +14,9 @@ from jattn._dispatch.options import Options
 from jattn._engine.sharding.shards import replicate
 from jattn._layer import decoding, heads
 from jattn._layer.heads import QKV, Intermediates, Projected
-from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_sequence
-from jattn._layer.parameters import Params, compute_dtype
-from jattn._layer.rope_checks import resolve_longrope, rope_for
+from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_positions, as_sequence
+from jattn._layer.parameters import Params, cache_dtype, compute_dtype
+from jattn._layer.rope_checks import check_placed, resolve_longrope, rope_for
 from jattn._layer.settings import Settings, norm_names
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
@@ -25,7 +26,9 @@ Source = tuple[Array, Array | None]
 """A projection's input and, if it may hold padding, which of its tokens were finite."""
 
 
-class Layer(NamedTuple):
+@jax.tree_util.register_static  # linen's `tabulate` takes each leaf of a result for an array
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
     """A Flax layer's parts, for the length of one call."""
 
     settings: Settings
@@ -35,7 +38,8 @@ class Layer(NamedTuple):
 
     def call(self, inputs: Inputs) -> tuple[Array, Intermediates]:
         _, qkv, gate = self._project(inputs.tokens, inputs.padded, inputs.options.q_offset)
-        gated, sown = heads.attend_heads(qkv, gate, self._with_sinks(inputs), sow=inputs.sow)
+        options, is_self = self._with_sinks(inputs), self._is_self_attention(inputs.tokens)
+        gated, sown = heads.attend_heads(qkv, gate, options, sow=inputs.sow, is_self=is_self)
         return self._out(gated, inputs.out_sharding), sown
 
     def decode(
@@ -54,7 +58,8 @@ class Layer(NamedTuple):
         check_count("map_size", map_size)
         offset = inputs.options.q_offset
         _, qkv, _ = self._project(inputs.tokens, inputs.padded, offset, with_gate=False)
-        return heads.statistics(qkv, self._with_sinks(inputs), top=top, map_size=map_size)
+        options, is_self = self._with_sinks(inputs), self._is_self_attention(inputs.tokens)
+        return heads.statistics(qkv, options, top=top, map_size=map_size, is_self=is_self)
 
     def trace(self, inputs: Inputs) -> Trace:
         x, qkv, gate = self._project(inputs.tokens, inputs.padded, inputs.options.q_offset)
@@ -66,10 +71,12 @@ class Layer(NamedTuple):
         output = self._out(gated, inputs.out_sharding)
         return Trace(*(x, *joined, *split, *scores, outputs, joined_heads, output))
 
-    def project_context(self, context: Array) -> ProjectedContext:
+    def project_context(self, context: Array, positions: Any) -> ProjectedContext:
+        self._check_owns_keys("project_context")
+        positions = as_positions(self.settings, positions)
         source = heads.zero_nonfinite_tokens(_cast(context, self._dtype(context)))
         rope = resolve_longrope(self.settings.rope)
-        k, v = heads.to_heads(self._keys_and_values(source, rope, None))
+        k, v = heads.to_heads(self._keys_and_values(source, rope, positions))
         return ProjectedContext(k, v, context.shape[-1])
 
     def project_heads(self, tokens: Tokens) -> tuple[Array, Array, Array]:
@@ -99,14 +106,31 @@ class Layer(NamedTuple):
         return self._out(heads.apply_gate(_cast(outputs, dtype), gate), out_sharding)
 
     def init_cache(self, dtype: DTypeLike | None, **sizes: Any) -> KVCache:
+        self._check_owns_keys("init_cache")
         kv_heads, d_k, d_v = self._head_sizes
-        dtype = self._dtype() if dtype is None else dtype
+        dtype = cache_dtype(self.settings) if dtype is None else dtype
         cache = KVCache.create(num_kv_heads=kv_heads, d_k=d_k, d_v=d_v, dtype=dtype, **sizes)
         return decoding.split_cache_as(self.params.get("key", {}).get("kernel"), cache)
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:
-        return *self.expected["key"]["kernel"].shape[1:], self.expected["value"]["kernel"].shape[2]
+        kv_heads = self.settings.num_kv_heads or self.settings.num_heads
+        d_k, d_v = (
+            self.expected["query"]["kernel"].shape[2],
+            self.expected["out"]["kernel"].shape[1],
+        )
+        return kv_heads, d_k, d_v
+
+    def _check_owns_keys(self, method: str) -> None:
+        if self.settings.shared_kv:
+            raise ValueError(
+                f"A layer with shared_kv=True has no keys of its own. Call {method} on the layer "
+                "whose keys it reads."
+            )
+
+    def _is_self_attention(self, tokens: Tokens) -> bool:
+        is_same_text = self.settings.shared_kv and tokens.k_len == tokens.x.shape[-2]
+        return tokens.context is None or is_same_text
 
     def _dtype(self, *arrays: Any) -> DTypeLike:
         return compute_dtype(self.settings, self.params, *arrays)
@@ -121,6 +145,7 @@ class Layer(NamedTuple):
     ) -> tuple[Array, QKV, Projected | None]:
         """x in the type to compute in, its queries, the keys and values, and the gate's logits."""
         x, context, positions = tokens
+        check_placed(self.settings, tokens, q_offset)
         dtype = self._dtype(x, *([context] if isinstance(context, Array) else []))
 
         def source(x: Array) -> Source:
@@ -128,7 +153,9 @@ class Layer(NamedTuple):
 
         x, rope = _cast(x, dtype), rope_for(self.settings.rope, tokens, q_offset, cache)
         from_x = source(x)
-        q = self._run_projection("query", from_x, 0, rope=rope, positions=positions, start=q_offset)
+        q = self._normed(self._run_projection("query", from_x), 0).replace(
+            rope=rope, positions=positions, start=q_offset, query_scale=self.settings.query_scale
+        )
         kv: QKV
         if isinstance(context, ProjectedContext):
             kv = context.k, context.v
@@ -139,6 +166,11 @@ class Layer(NamedTuple):
                     f"but this layer has {self._head_sizes}. Call project_context on the layer "
                     "that reads it."
                 )
+        elif self.settings.shared_kv:
+            raise ValueError(
+                "A layer with shared_kv=True reads another layer's keys and values. "
+                "Call it as layer(x, owner.project_context(owner_x))."
+            )
         elif context is None:
             kv = self._keys_and_values(from_x, rope, positions)
         else:
@@ -147,20 +179,25 @@ class Layer(NamedTuple):
         return x, (q, *kv), self._run_projection("gate", from_x) if has_gate else None
 
     def _keys_and_values(self, source: Source, rope: Rope | None, positions: Array | None) -> QKV:
-        k = self._run_projection("key", source, 1, rope=rope, positions=positions)
-        return k, self._run_projection("value", source)
+        settings, raw = self.settings, self._run_projection("key", source)
+        v = raw if settings.values_from_keys else self._run_projection("value", source)
+        k = self._normed(raw, 1).replace(rope=rope, positions=positions)
+        return k, self._with_norm(v, settings.value_norm, "value_norm")
 
-    def _run_projection(
-        self, name: str, source: Source, norm: int | None = None, **rest: Any
-    ) -> Projected:
-        settings, (x, finite) = self.settings, source
-        if norm is not None and settings.qk_norm:
-            scale = self.params[norm_names(settings)[norm]]["scale"]
-            rest |= {"scale": scale, "norm": settings.qk_norm, "epsilon": settings.norm_epsilon}
+    def _normed(self, raw: Projected, which: int) -> Projected:
+        """With `qk_norm`: 0 is the queries' and 1 the keys'."""
+        return self._with_norm(raw, self.settings.qk_norm, norm_names(self.settings)[which])
+
+    def _with_norm(self, raw: Projected, kind: bool | str, name: str) -> Projected:
+        scale = self.params.get(name, {}).get("scale")
+        return raw.replace(norm=kind, scale=scale, epsilon=self.settings.norm_epsilon)
+
+    def _run_projection(self, name: str, source: Source) -> Projected:
+        x, finite = source
         values = self.projections[name](x)
         if values.shape != (shape := (*x.shape[:-1], *self.expected[name]["kernel"].shape[1:])):
             raise ValueError(f"The {name} projection must give shape {shape}, got {values.shape}.")
-        return Projected(values, finite, **rest)
+        return Projected(values, finite)
 
     def _out(self, gated: Array, out_sharding: Any) -> Array:
         if out_sharding is None:  # a user's own module need not know the keyword

@@ -41,8 +41,8 @@ class MultiHeadAttention(Settings, nn.Module):
         scale: multiplies the scores; by default 1 / sqrt(d_k).
         rope: a `jattn.Rope` that rotates queries and keys.
         qk_norm: normalize each head's queries and keys before RoPE: True for an RMS norm,
-            "layer" for the layer norm of Flax's `normalize_qk`, and "full" for one RMS norm over
-            all heads.
+            "layer" for the layer norm of Flax's `normalize_qk`, "full" for one RMS norm over
+            all heads, and "unscaled" for an RMS norm with no learned scale.
         dropout_rate: the share of weights dropped, drawn from the "dropout" random stream.
         sow_weights: put the weights in the "intermediates" collection as "attention_weights".
         dtype: the type to compute in; by default that of the inputs and parameters together.
@@ -51,13 +51,19 @@ class MultiHeadAttention(Settings, nn.Module):
         backend: as in `jattn.attention`: a name, or a tuple of names to try in turn.
         kernel_init, out_kernel_init, bias_init: initializers; the second defaults to the first.
         sinks: learn one logit per head that joins the softmax's denominator.
-        gate: multiply the heads by sigmoid(x W_G) before the output's projection.
-        norm_epsilon: added to the mean square in `qk_norm`.
+        gate: multiply the heads by sigmoid(x W_G) before the output's projection. With "head",
+            each head has one gate, and not each feature.
+        norm_epsilon: added to the mean square in `qk_norm` and `value_norm`.
         deterministic: whether to leave out dropout, if a call does not say.
         logical_axes: name the parameters' axes "embed", "heads", "kv_heads" and "kv".
         max_weight_bytes: the largest weights that `trace` and `sow_weights` may build.
         sow_statistics: put a `jattn.Statistics` in "intermediates" as "attention_statistics". Under
             `jax.jit`, only the fields that are used are computed.
+        value_norm: an RMS norm of each head's values: True, or "unscaled" for no learned scale.
+        values_from_keys: the values are the keys' projection, before its norm and RoPE.
+        query_scale: a `jattn.positions.LogScale`, by which the queries grow with their position.
+        shared_kv: have no keys and values, and read another layer's: call this one with
+            `owner.project_context(owner_x)`, and decode on the cache that the owner has returned.
     """
 
     def __post_init__(self) -> None:
@@ -86,7 +92,8 @@ class MultiHeadAttention(Settings, nn.Module):
         """Attend from x, [..., seq, d_model], to `context`, by default x itself.
 
         `mask`, `bias`, `score_mod` and `q_offset` are those of `jattn.attention`. `positions`,
-        [..., seq], are x's positions for RoPE alone; a context's count from 0. `deterministic`,
+        [..., seq], are x's positions for RoPE and `query_scale`; a context's count from 0.
+        `deterministic`,
         `sow_weights` and `sow_statistics` default to the layer's. `out_sharding` splits the output
         over an explicit mesh; by default its tokens are split as x's are.
         """
@@ -160,17 +167,19 @@ class MultiHeadAttention(Settings, nn.Module):
         pages: int | None = None,
         page_size: int = 64,
     ) -> KVCache:
-        """`KVCache.create` with this layer's sizes, and by default its or its parameters' dtype."""
+        """`KVCache.create` with this layer's sizes. `dtype` is the layer's, or else float32."""
         sizes = {"batch": batch, "capacity": capacity, "window": window, "keep": keep}
         sizes |= {"pages": pages, "page_size": page_size}
         return self._layer(*self._features("init_cache")).init_cache(dtype, **sizes)
 
     @checks_keywords
-    def project_context(self, context: ArrayLike) -> ProjectedContext:
+    def project_context(
+        self, context: ArrayLike, *, positions: ArrayLike | None = None
+    ) -> ProjectedContext:
         """Compute a context's keys and values once, to pass as `context` to many calls."""
         context = inputs.as_sequence("context", context)
         features, _ = self._features("project_context")
-        return self._layer(features, context.shape[-1]).project_context(context)
+        return self._layer(features, context.shape[-1]).project_context(context, positions)
 
     @checks_keywords
     def project_heads(
@@ -196,7 +205,8 @@ class MultiHeadAttention(Settings, nn.Module):
     @nn.nowrap
     def _features(self, method: str) -> tuple[int, int]:
         """The number of features of x and of the context, from the parameters' shapes."""
-        return input_features(self, "query", method), input_features(self, "key", method)
+        features = input_features(self, "query", method)
+        return features, features if self.shared_kv else input_features(self, "key", method)
 
     @nn.compact
     def _layer(self, features: int, context_features: int) -> Layer:

@@ -51,15 +51,17 @@ class MultiHeadAttention(nnx.Module):
         check_keywords("MultiHeadAttention", options, _KEYWORDS)
         given = Settings(num_heads, **options)
         settings.check(given)
-        for name in _ATTRIBUTES:
-            value = getattr(given, name)
-            setattr(self, name, tuple(value) if isinstance(value, list) else value)
-        self.in_features = in_features
+        self.in_features, self._gate_per_head = in_features, given.gate == "head"
         self.in_kv_features = in_features if in_kv_features is None else in_kv_features
         check_count("in_features", self.in_features)
         check_count("in_kv_features", self.in_kv_features)
         self.rngs = rngs.dropout.fork() if given.dropout_rate and keep_rngs else nnx.data(None)
-        declare(self, settings.parameters(given, in_features, self.in_kv_features), given, rngs)
+        expected = settings.parameters(given, in_features, self.in_kv_features)
+        for name in _ATTRIBUTES:
+            if name not in expected:  # a learned `value_norm` is a group of parameters
+                value = getattr(given, name)
+                setattr(self, name, tuple(value) if isinstance(value, list) else value)
+        declare(self, expected, given, rngs)
 
     def __call__(self, x: ArrayLike, context: Any = None, **options: Any) -> Array:
         """Attend from x to `context`, by default x itself.
@@ -121,17 +123,19 @@ class MultiHeadAttention(nnx.Module):
         pages: int | None = None,
         page_size: int = 64,
     ) -> KVCache:
-        """`KVCache.create` with this layer's sizes, and by default its or its parameters' dtype."""
+        """`KVCache.create` with this layer's sizes. `dtype` is the layer's, or else float32."""
         sizes = {"batch": batch, "capacity": capacity, "window": window, "keep": keep}
         sizes |= {"pages": pages, "page_size": page_size}
         return self._layer().init_cache(dtype, **sizes)
 
     @checks_keywords
-    def project_context(self, context: ArrayLike) -> ProjectedContext:
+    def project_context(
+        self, context: ArrayLike, *, positions: ArrayLike | None = None
+    ) -> ProjectedContext:
         """Compute a context's keys and values once, to pass as `context` to many calls."""
         context = inputs.as_sequence("context", context)
         self._check_features(self.in_features, context.shape[-1])
-        return self._layer().project_context(context)
+        return self._layer().project_context(context, positions)
 
     @checks_keywords
     def project_heads(
@@ -175,6 +179,8 @@ class MultiHeadAttention(nnx.Module):
 
     def _check_features(self, *features: int) -> None:
         built_for = self.in_features, self.in_kv_features
+        if "key" not in vars(self):  # the keys that it reads come projected
+            features = features[0], self.in_kv_features
         if features != built_for:
             raise ValueError(
                 f"x and its context have {features} features, but the layer was built for "
@@ -184,8 +190,12 @@ class MultiHeadAttention(nnx.Module):
     def _layer(self) -> Layer:
         held = vars(self)
         parts: Any = {name: held.get(name) is not None for name in ("sinks", "gate")}
+        if parts["gate"] and held.get("_gate_per_head"):
+            parts["gate"] = "head"
+        if isinstance(held.get("value_norm"), nnx.Module):
+            parts["value_norm"] = True
         # A layer that was pickled before a setting existed gets its default.
-        current = Settings(**{name: held[name] for name in _ATTRIBUTES if name in held}, **parts)
+        current = Settings(**{name: held[name] for name in _ATTRIBUTES if name in held} | parts)
         expected = settings.parameters(current, self.in_features, self.in_kv_features)
         return Layer(current, expected, *bind(self, expected, current.precision))
 

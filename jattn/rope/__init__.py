@@ -1,14 +1,17 @@
 """Rotary position embeddings (RoPE), and the scalings that stretch them over longer contexts."""
 
 import dataclasses
+import itertools
 import numbers
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jattn._core.checks import as_array
+from jattn.rope._angles import angles
 from jattn.rope._scalings import (
     LinearScaling,
     Llama3Scaling,
@@ -37,6 +40,11 @@ class Rope:
             each axis rotates, in order. Positions are then [..., seq, axes].
         axial: each section gets the whole range of frequencies, as in vision encoders. Otherwise a
             pair keeps the frequency that it has without sections, as in Qwen2-VL's M-RoPE.
+        interleave_sections: the axes take turns along the pairs, as in Qwen3-VL. The first axis
+            gets the turns of any that has had all its pairs.
+        share: only this share of the pairs turn, those of the highest frequencies. Unlike `dims`,
+            it leaves the pairing and the frequencies as they are: Gemma 4's proportional RoPE.
+        frequencies: each pair's own, in radians per position, in place of those from `base`.
 
     >>> x = jnp.array([[[1.0, 0.0, 0.0, 0.0]]])  # one head, one token
     >>> [round(feature, 2) for feature in Rope("half")(x, jnp.array([1]))[0, 0].tolist()]
@@ -50,6 +58,9 @@ class Rope:
     _: dataclasses.KW_ONLY
     sections: tuple[int, ...] | None = None
     axial: bool = False
+    interleave_sections: bool = False
+    share: float = 1.0
+    frequencies: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.pairing not in ("half", "interleaved"):
@@ -73,6 +84,39 @@ class Rope:
             freeze_numbers(self, "sections", kind=numbers.Integral)
         if self.axial and (self.sections is None or self.scaling is not None):
             raise ValueError("Rope axial=True needs sections, and takes no scaling.")
+        if self.interleave_sections:
+            self._check_interleaving()
+        require_above(self, 0, "share")
+        if self.share > 1 or (self.share < 1 and self.axial):
+            raise ValueError(
+                f"Rope share must be at most 1, and 1 with axial=True, got {self.share}. "
+                "To rotate a number of features, give dims."
+            )
+        if self.frequencies is not None:
+            self._check_frequencies()
+
+    def _check_interleaving(self) -> None:
+        if self.sections is None or self.axial:
+            raise ValueError("Rope interleave_sections=True needs sections, and axial=False.")
+        if tuple(np.bincount(self._axis_of_pairs(), minlength=len(self.sections))) != self.sections:
+            raise ValueError(
+                f"Rope sections {self.sections} cannot take turns: the pairs end before a later "
+                "axis has had its own. Give the first axis at least as many as any other."
+            )
+
+    def _check_frequencies(self) -> None:
+        freeze_numbers(self, "frequencies", with_zero=True)
+        assert self.frequencies is not None
+        if self.base != Rope.base or self.axial or isinstance(self.scaling, YarnScaling):
+            raise ValueError(
+                "Rope frequencies take the place of base, and so go with neither that nor axial "
+                "nor YarnScaling, which work from it. Leave those out."
+            )
+        if self.dims not in (None, 2 * len(self.frequencies)):
+            raise ValueError(
+                f"Rope got {len(self.frequencies)} frequencies for dims={self.dims}. "
+                "Give one for each pair of features, and leave dims out."
+            )
 
     def __call__(self, x: ArrayLike, positions: ArrayLike) -> jax.Array:
         """Rotates `x` [..., heads, seq, d] to its `positions` [..., seq], keeping x's dtype.
@@ -80,11 +124,11 @@ class Rope:
         With `sections`, positions are [..., seq, axes]. Text may have one position per token,
         [..., seq] or [..., seq, 1], which then serves every axis.
         """
-        x, positions = jnp.asarray(x), jnp.asarray(positions)
+        x, positions = jnp.asarray(x), as_array("positions", positions)
         _check_arrays(x, positions)
         positions = _with_axes(positions, x.shape, self.sections)
         width = x.shape[-1]
-        dims = self.dims or width
+        dims = 2 * len(self.frequencies) if self.frequencies else self.dims or width
         if dims % 2 or dims > width:
             raise ValueError(
                 f"Rope cannot rotate {dims} features of heads of width {width}. "
@@ -92,11 +136,11 @@ class Rope:
             )
 
         dtype = jnp.float64 if x.dtype == jnp.float64 else jnp.float32
-        angles = self._angles(positions.astype(dtype), dims)[..., None, :, :]
-        angles = jnp.expand_dims(angles, range(x.ndim - angles.ndim))
+        angle = self._angles(positions, dims, dtype)[..., None, :, :]
+        angle = jnp.expand_dims(angle, range(x.ndim - angle.ndim))
         has_gain = isinstance(self.scaling, YarnScaling | LongRopeScaling)
         gain = self.scaling._gain() if has_gain else 1.0  # type: ignore[union-attr]
-        cos, sin = float(gain) * jnp.cos(angles), float(gain) * jnp.sin(angles)
+        cos, sin = float(gain) * jnp.cos(angle), float(gain) * jnp.sin(angle)
 
         rotary = x[..., :dims].astype(dtype)
         if self.pairing == "half":
@@ -109,7 +153,7 @@ class Rope:
         rotated = rotated.astype(x.dtype)
         return rotated if dims == width else jnp.concatenate([rotated, x[..., dims:]], axis=-1)
 
-    def _angles(self, positions: jax.Array, dims: int) -> jax.Array:
+    def _angles(self, positions: jax.Array, dims: int, dtype: Any) -> jax.Array:
         """From positions [..., seq, axes or 1] to angles [..., seq, pairs]."""
         if self.sections is not None and 2 * sum(self.sections) != dims:
             raise ValueError(
@@ -117,19 +161,29 @@ class Rope:
                 "pairs of features rotate. Change them, or set dims to twice their sum."
             )
         if self.sections is not None and positions.shape[-1] != 1:
-            runs = enumerate(self.sections)
+            runs = itertools.groupby(self._axis_of_pairs())
             positions = jnp.concatenate(
-                [positions[..., i, None].repeat(n, -1) for i, n in runs], -1
+                [positions[..., axis, None].repeat(len(list(run)), -1) for axis, run in runs], -1
             )
         frequencies = self._frequencies(dims)
-        if isinstance(self.scaling, LongRopeScaling):
-            return positions * self.scaling._frequencies(frequencies, positions)
-        return positions * frequencies.astype(positions.dtype)[(None,) * (positions.ndim - 1)]
+        if not isinstance(self.scaling, LongRopeScaling):
+            return angles(positions, frequencies, dtype)
+        short, long = (angles(positions, each, dtype) for each in self.scaling._both(frequencies))
+        return jnp.where(self.scaling._is_long(positions), long, short)
+
+    def _axis_of_pairs(self) -> list[int]:
+        sections = self.sections or ()
+        if not self.interleave_sections:
+            return [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
+        turns = (divmod(pair, len(sections)) for pair in range(sum(sections)))
+        return [axis if turn < sections[axis] else 0 for turn, axis in turns]
 
     def _frequencies(self, dims: int) -> np.ndarray:
         """Radians per position for each pair, in float64."""
         runs = self.sections if self.axial and self.sections else (dims // 2,)
         frequencies = float(self.base) ** -np.concatenate([np.arange(n) / n for n in runs])
+        frequencies = np.array(self.frequencies, float) if self.frequencies else frequencies
+        frequencies[int(self.share * dims // 2) :] = 0
         if self.scaling is None or isinstance(self.scaling, LongRopeScaling):
             return frequencies
         kept = self.scaling._share_kept(frequencies, self.base)

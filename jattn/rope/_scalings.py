@@ -7,7 +7,6 @@ import numbers
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,22 +114,21 @@ class LongRopeScaling:
         if not isinstance(self.long, bool | None):
             raise TypeError(f"LongRopeScaling long must be True, False or None, got {self.long!r}.")
 
-    def _frequencies(self, frequencies: np.ndarray, positions: jax.Array) -> ArrayLike:
-        """`positions` is [..., seq, any]; the result broadcasts to [..., seq, pairs]."""
+    def _both(self, frequencies: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The frequencies of a short sequence, and those of a long one."""
         sizes = len(self.short_factors), len(self.long_factors)
         if sizes != (len(frequencies),) * 2:
             raise ValueError(
                 f"LongRopeScaling needs a short and a long factor for each of the "
                 f"{len(frequencies)} pairs of rotated features, got {sizes[0]} and {sizes[1]}."
             )
-        short, long = (
-            (frequencies / factors).astype(positions.dtype).reshape(*[1] * (positions.ndim - 1), -1)
-            for factors in (self.short_factors, self.long_factors)
-        )
+        return frequencies / self.short_factors, frequencies / self.long_factors
+
+    def _is_long(self, positions: jax.Array) -> jax.Array | bool:
+        """For each example, from positions [..., seq, any]."""
         if self.long is not None:
-            return long if self.long else short
-        is_long = (positions >= self.original_length).any((-2, -1), keepdims=True)
-        return jnp.where(is_long, long, short)
+            return self.long
+        return (positions.astype(jnp.float32) >= self.original_length).any((-2, -1), keepdims=True)
 
     def _gain(self) -> float:
         if self.attention_factor is not None:
@@ -155,15 +153,20 @@ def require_above(options: object, bound: float, *fields: str) -> None:
             raise ValueError(problem)
 
 
-def freeze_numbers(options: object, *fields: str, kind: type = numbers.Real) -> None:
+def freeze_numbers(
+    options: object, *fields: str, kind: type = numbers.Real, with_zero: bool = False
+) -> None:
     """Check that each field lists positive numbers, and make it a tuple so that it hashes."""
     for field in fields:
         given = getattr(options, field)
         values = np.asarray(given).tolist()
         what = "integers" if kind is numbers.Integral else "numbers"
+        what += " or zeros" if with_zero else ""
         problem = f"{type(options).__name__} {field} must list positive {what}, got {given!r}."
         if not isinstance(values, list) or not all(isinstance(each, kind) for each in values):
             raise TypeError(problem)
-        if not values or not all(0 < each < math.inf for each in values):
+        if not values or not all(
+            0 < each < math.inf or (with_zero and not each) for each in values
+        ):
             raise ValueError(problem)
         object.__setattr__(options, field, tuple(values))

@@ -1,5 +1,7 @@
 """The ways into the layer: its submodules, its open steps and its variants."""
 
+import warnings
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -93,7 +95,10 @@ def test_the_projections_are_captured_and_intercepted_as_flaxs_are():
 
 def test_tabulate_shows_each_projections_call_as_for_flaxs():
     def rows(module):
-        table = module.tabulate(KEY, X, console_kwargs={"width": 200, "force_terminal": False})
+        with warnings.catch_warnings(record=True) as caught:  # Flax would swallow an error
+            warnings.simplefilter("always")
+            table = module.tabulate(KEY, X, console_kwargs={"width": 200, "force_terminal": False})
+        assert not [each for each in caught if "jattn" in str(each.message)]
         cells = [[cell.strip() for cell in line.split("│")] for line in table.splitlines()]
         return {row[1]: row[3:5] for row in cells if len(row) > 1 and row[1]}  # input and output
 

@@ -109,3 +109,37 @@ def test_max_score_is_sown_in_a_training_step_under_scan_and_remat(stack):
         oracle.assert_close(max_score[i], np.where(CAUSAL, q @ k.mT / 2, -np.inf).max(-1))
         x = x + layers.expected(own, x, allowed=CAUSAL)
     assert all(np.isfinite(each).all() and each.any() for each in jax.tree.leaves(gradients))
+
+
+VALID = np.array([[1, 1, 0, 1, 1, 0, 0], [1, 1, 1, 1, 1, 1, 0]], bool)
+READABLE = CAUSAL & VALID[:, None, None]
+PADDED = {
+    "padding": {"mask": masks.causal() & masks.padding(VALID)},
+    "array": {"mask": READABLE},
+    "function": {"mask": masks.from_fn(lambda h, i, j, valid: (j <= i) & valid[j], VALID)},
+    "bias": {"mask": masks.causal(), "bias": np.where(VALID, 0, -np.inf)[:, None, None]},
+}
+
+
+@pytest.mark.parametrize("spelling", PADDED)
+def test_padded_queries_of_self_attention_are_left_out(spelling):
+    layer, x = layers.Linen(12, **SETTINGS), np.where(VALID[..., None], X, np.nan)
+    real = READABLE & VALID[:, None, :, None]
+    assert_describes(layer(x, method="statistics", **PADDED[spelling]), layer, real)
+    y = layer(X, sow_statistics=True, **PADDED[spelling])
+    assert_describes(layer.intermediates["attention_statistics"][0], layer, real)
+    positions = np.arange(7)[None]
+    wanted = layers.expected(layer.params, X, positions=positions, allowed=READABLE, scale=0.8)
+    oracle.assert_close(y, wanted)
+
+
+def test_lengths_are_padding_too_but_not_those_of_a_context():
+    layer, n = layers.Linen(12, **SETTINGS), np.array([7, 4])
+    valid = (np.arange(7) < n[:, None])[:, None, None]
+    assert_describes(layer(X, mask=masks.lengths(n), method="statistics"), layer, valid & valid.mT)
+    assert_describes(layer(X, X, mask=masks.lengths(n), method="statistics"), layer, valid)
+
+
+def test_the_last_token_of_a_strictly_causal_mask_is_not_padding():
+    layer, earlier = layers.Linen(12, **SETTINGS), np.tri(7, k=-1, dtype=bool)
+    assert_describes(layer(X, mask=earlier, method="statistics"), layer, earlier)

@@ -25,6 +25,10 @@ class Linen:
         self.module = jattn.MultiHeadAttention(**settings)
         x, context = (np.zeros((1, n), "f4") for n in (features, context_features or features))
         init = partial(self.module.init, method="project_heads")  # it declares all the parameters
+        if self.module.shared_kv:
+            owner = self.module.clone(shared_kv=False)
+            own = owner.init(jax.random.key(0), x, context, method="project_heads")
+            context = owner.apply(own, context, method="project_context")
         self.params = random_like(jax.eval_shape(init, jax.random.key(0), x, context)["params"])
 
     def __call__(self, *args, method=None, seed=0, **options):
