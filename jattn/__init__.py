@@ -5,11 +5,12 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jattn import _moved, masks, parallel, positions, rope, scores
+from jattn import masks, parallel, positions, rope, scores
 from jattn._core.statistics import Statistics
 from jattn._dispatch.attention import attention
 from jattn._dispatch.explain import Explanation, explain
 from jattn._dispatch.merge import merge_attention
+from jattn._dispatch.select_keys import select_keys
 from jattn._dispatch.statistics import statistics
 from jattn._layer.inputs import ProjectedContext
 from jattn._layer.matrices import trace
@@ -57,6 +58,7 @@ __all__ = [
     "rope",
     "scaled_dot_product_attention",
     "scores",
+    "select_keys",
     "split_heads",
     "statistics",
     "trace",
@@ -64,7 +66,6 @@ __all__ = [
 
 
 _ON_FIRST_USE = ("compat", "convert", "nnx", "plot")  # few need them, and plot needs matplotlib
-_moved.register(sys.modules[__name__])
 
 
 def __getattr__(name: str) -> ModuleType:

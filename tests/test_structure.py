@@ -11,13 +11,14 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     {"__main__", "_check", "convert", "plot", "compat", "parallel"},
     {"linen", "nnx"},
+    {"_linear"},
     {"_layer"},
     {"cache"},
     {"_dispatch"},
     {"_backends"},
     {"_engine"},
     {"masks", "scores", "rope", "positions", "functional"},
-    {"_core", "_moved"},
+    {"_core"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 FILES = {

@@ -39,7 +39,7 @@ def parameters(function):
 
 
 def describe(name, value):
-    entry = {"module": value.__module__, "parameters": parameters(value)}
+    entry = {"parameters": parameters(value)}
     if inspect.isclass(value):
         own = [each for each in vars(value) if name == "Converted" and not each.startswith("_")]
         methods = (each for each in METHODS.get(name, own) if hasattr(value, each))

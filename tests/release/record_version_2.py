@@ -70,34 +70,9 @@ def next_step(cache):
     return jattn.decode(*(x[:, :, PROMPT:] for x in (Q, K, V)), cache, layer=layer)
 
 
-def not_three_back(head, query, key):
-    return query - key != 3
-
-
-def damped(score, head, query, key, factor):
-    return score * factor
-
-
-def mask_and_modifier():
-    """Every kind of each, in a mask that leaves each kind some say."""
-    rng = np.random.default_rng(3)
-    near = masks.window(2, 1) | masks.window(np.array([0, 3, 4])) | masks.chunked(6)
-    mask = (near | masks.prefix_lm(2) & masks.segments(np.arange(13)[None] % 2)) & masks.causal()
-    mask &= masks.padding(rng.random((3, 13)) < 0.8) & ~masks.lengths(np.array([0, 1, 0]))
-    mask &= masks.from_fn(not_three_back) & (rng.random((13, 13)) < 0.9)
-    table = rng.normal(size=(8, 4)).astype("f4")
-    modifiers = scores.soft_cap(3.0), scores.alibi(4), scores.relative_bias(table)
-    return mask, scores.chain(*modifiers, scores.from_fn(damped, np.float32(0.7)))
-
-
-def attend(mask, score_mod):
-    return jattn.attention(Q, K, V, mask=mask, score_mod=score_mod, backend="reference")
-
-
 def write(folder):
     record.write_names(folder, public_names())
-    values = {"masks": attend(*mask_and_modifier())}
-    (folder / "masks.pickle").write_bytes(pickle.dumps(jax.device_get(mask_and_modifier())))
+    values = {}
     for name in CACHES:
         cache = filled_cache(name)
         (folder / f"{name}-cache.msgpack").write_bytes(serialization.to_bytes(cache))

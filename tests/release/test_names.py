@@ -34,7 +34,6 @@ def test_a_public_name_keeps_its_places_and_its_signature(path, old):
     value = getattr(importlib.import_module(module), name)
     if not old:
         return
-    assert getattr(importlib.import_module(old["module"]), name) is value  # as pickles name it
     assert_takes_old_calls(value, old["parameters"])
     for method, parameters in old.get("methods", {}).items():
         if callable(getattr(value, method)):

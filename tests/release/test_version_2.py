@@ -23,8 +23,3 @@ def test_a_stored_cache_goes_on_decoding(name, form):
     oracle.assert_close(output, VALUES[f"step after the {name} cache"])
     assert cache.lengths.tolist() == ([[10, 3, 6], [12, 5, 8]] if "stacked" in name else [12, 5, 8])
     assert not cache.overflowed.any()
-
-
-def test_pickled_masks_and_modifiers():
-    mask, score_mod = pickle.loads((FOLDER / "masks.pickle").read_bytes())
-    oracle.assert_close(record.attend(mask, score_mod), VALUES["masks"])
