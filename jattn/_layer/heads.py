@@ -36,27 +36,39 @@ class Projected(struct.PyTreeNode):
     values: Array
     finite: Array | None  # [..., seq, 1]: which input tokens were finite, if any may be padding
     scale: Array | None = None  # of the norm
+    bias: Array | None = None
     positions: Array | None = None  # by default they count from `start`, or else from 0
     start: Array | None = None
     norm: bool | str = struct.field(pytree_node=False, default=False)
     epsilon: float = struct.field(pytree_node=False, default=0.0)
     rope: Rope | None = struct.field(pytree_node=False, default=None)
+    unrotated: int = struct.field(pytree_node=False, default=0)  # the features before RoPE's
     query_scale: LogScale | None = struct.field(pytree_node=False, default=None)
 
     def heads(self) -> Array:
         """[..., heads, seq, d], normalized and rotated."""
-        x, finite = self.values, None if self.finite is None else self.finite[..., None]
-        if self.norm:
-            if finite is not None:
-                finite &= jnp.isfinite(jnp.square(widen(x)).sum(self._normed_axes, keepdims=True))
-                x = jnp.where(finite, x, 0)
-            x = self._normalize(x)
+        x, finite = self.normalized()
         x = x.swapaxes(-2, -3)
         if self.rope is not None:
-            x = self.rope(x, self._positions())
+            turned = self.rope(x[..., self.unrotated :], self._positions())
+            x = (
+                jnp.concatenate([x[..., : self.unrotated], turned], -1)
+                if self.unrotated
+                else turned
+            )
         if self.query_scale is not None:
             x = _times_per_token(x, self.query_scale(self._positions(), widen(x).dtype))
         return x if finite is None else nan_where(~finite.swapaxes(-2, -3), x)
+
+    def normalized(self) -> tuple[Array, Array | None]:
+        """The values after any norm, and which heads of which tokens are finite."""
+        x, finite = self.values, None if self.finite is None else self.finite[..., None]
+        if not self.norm:
+            return x, finite
+        if finite is not None:
+            finite &= jnp.isfinite(jnp.square(widen(x)).sum(self._normed_axes, keepdims=True))
+            x = jnp.where(finite, x, 0)
+        return self._normalize(x), finite
 
     @property
     def _normed_axes(self) -> tuple[int, ...]:
@@ -68,9 +80,10 @@ class Projected(struct.PyTreeNode):
             wide -= wide.mean(-1, keepdims=True)
         mean_square = jnp.square(wide).mean(self._normed_axes, keepdims=True)
         wide *= jax.lax.rsqrt(mean_square + self.epsilon)
-        if self.scale is not None:
-            scale = replicate(self.scale).astype(wide.dtype)
-            wide *= jnp.expand_dims(scale, range(x.ndim - scale.ndim))
+        for learned, apply in (self.scale, jnp.multiply), (self.bias, jnp.add):
+            if learned is not None:
+                learned = replicate(learned).astype(wide.dtype)
+                wide = apply(wide, jnp.expand_dims(learned, range(x.ndim - learned.ndim)))
         return wide.astype(x.dtype)
 
     def _positions(self) -> Array:

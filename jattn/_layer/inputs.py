@@ -12,7 +12,6 @@ from jattn._core.checks import as_array, check_floating, check_keywords
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options
 from jattn._layer.heads import Sow
-from jattn._layer.settings import Settings
 from jattn.cache import KVCache
 from jattn.masks._kinds import Mask
 from jattn.masks._normal_form import is_window
@@ -21,8 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SOWING = ("sow_weights", "sow_statistics")
 _COMMON = ("mask", "bias", "score_mod", "positions", "deterministic", *_SOWING, "out_sharding")
-CALL_KEYWORDS = (*_COMMON, "context", "q_offset")
-STATISTICS_KEYWORDS = (*CALL_KEYWORDS, "top", "map_size")
+SELF_KEYWORDS = (*_COMMON, "q_offset")
+CALL_KEYWORDS = (*SELF_KEYWORDS, "context")
 DECODE_KEYWORDS = (*_COMMON, "lengths", "causal", "layer")
 
 
@@ -42,7 +41,7 @@ class Tokens(NamedTuple):
     positions: Array | None
 
     @classmethod
-    def of(cls, settings: Settings, x: Any, context: Any, positions: Any) -> "Tokens":
+    def of(cls, settings: Any, x: Any, context: Any, positions: Any) -> "Tokens":
         x = as_sequence("x", x)
         if isinstance(context, ProjectedContext):
             _check_batch(x, context.k.shape[:-3])
@@ -76,7 +75,7 @@ class Inputs(NamedTuple):
     @without_qwix  # users' functions are traced here
     def of(
         cls,
-        settings: Settings,
+        settings: Any,
         dropout_rng: Callable[[], Array] | None,
         x: Any,
         context: Any,
@@ -116,31 +115,42 @@ class Inputs(NamedTuple):
         return not is_window(self.options.mask) or any(x is not None for x in others)
 
 
-def for_decoding(deterministic: Any, options: dict[str, Any], *more: str) -> dict[str, Any]:
+def for_decoding(layer: Any, options: dict[str, Any], *more: str) -> dict[str, Any]:
     """The keywords of `decode`, with dropout off unless the layer or the call says otherwise."""
     if "q_offset" in options:
         raise TypeError("decode takes no q_offset: the cache places the tokens.")
-    check_keywords("MultiHeadAttention.decode", options, (*DECODE_KEYWORDS, *more))
-    if options.get("deterministic") is None and deterministic is None:
+    check_keywords(f"{type(layer).__name__}.decode", options, (*DECODE_KEYWORDS, *more))
+    if options.get("deterministic") is None and layer.deterministic is None:
         return options | {"deterministic": True}
     return options
 
 
-def for_statistics(options: dict[str, Any], *more: str) -> dict[str, Any]:
+def for_statistics(layer: Any, options: dict[str, Any], *known: str) -> dict[str, Any]:
     """The keywords of `statistics`. They describe the weights before dropout, so none is drawn."""
-    check_keywords("MultiHeadAttention.statistics", options, (*STATISTICS_KEYWORDS, *more))
+    check_keywords(f"{type(layer).__name__}.statistics", options, (*known, "top", "map_size"))
     return options | {"deterministic": True}
+
+
+def with_selected(wanted: bool, chosen: Array | None, *results: Any) -> Any:
+    """A method's results, followed by the indexer's choice if `return_selected` is set."""
+    if not wanted:
+        return results if len(results) > 1 else results[0]
+    if chosen is None:
+        raise ValueError(
+            "return_selected needs an indexer, and this layer has none. Set index_top."
+        )
+    return *results, chosen
 
 
 def checks_keywords(fn: Function) -> Function:
     """Make the error for a mistyped keyword suggest the nearest right one."""
     known = tuple(inspect.signature(fn).parameters)
-    name = fn.__qualname__.removesuffix(".__init__")
 
     @wraps(fn)
-    def checked(*args: Any, **keywords: Any) -> Any:
+    def checked(self: Any, *args: Any, **keywords: Any) -> Any:
+        name = f"{type(self).__name__}.{fn.__name__}".removesuffix(".__init__")
         check_keywords(name, keywords, known)
-        return fn(*args, **keywords)
+        return fn(self, *args, **keywords)
 
     return checked  # type: ignore[return-value]
 

@@ -86,7 +86,7 @@ def _sharding(x: Array, kernel: Any, from_heads: bool) -> NamedSharding | None:
         return None
     mesh = of_x.mesh if any(of_x.spec) else of_kernel.mesh
     tokens = tuple(of_x.spec)[: -2 if from_heads else -1]
-    if from_heads:
+    if from_heads or kernel.ndim == 2:  # the result has no heads
         return NamedSharding(mesh, PartitionSpec(*tokens, None))
     taken = {name for entry in tokens for name in names_in(entry)}
     heads = tuple(name for name in names_in(of_kernel.spec[1]) if name not in taken)

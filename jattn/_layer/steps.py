@@ -1,46 +1,27 @@
-"""The layer's methods, written once for linen and NNX: project, attend, project back."""
+"""`MultiHeadAttention`'s own steps, for linen and NNX alike."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 from jax import Array
 from jax.typing import DTypeLike
 
-from jattn._core.checks import as_array, check_count, check_floating
-from jattn._core.statistics import Statistics
+from jattn._core.checks import as_array, check_floating
 from jattn._dispatch.options import Options
 from jattn._engine.sharding.shards import replicate
 from jattn._layer import decoding, heads
+from jattn._layer.common_steps import Prepared, Source, Steps, cast
 from jattn._layer.heads import QKV, Intermediates, Projected
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, as_positions, as_sequence
-from jattn._layer.parameters import Params, cache_dtype, compute_dtype
 from jattn._layer.rope_checks import check_placed, resolve_longrope, rope_for
 from jattn._layer.settings import Settings, norm_names
-from jattn._layer.trace import Trace
 from jattn.cache import KVCache
 from jattn.rope import Rope
 
-Source = tuple[Array, Array | None]
-"""A projection's input and, if it may hold padding, which of its tokens were finite."""
-
 
 @jax.tree_util.register_static  # linen's `tabulate` takes each leaf of a result for an array
-@dataclasses.dataclass(frozen=True, eq=False)
-class Layer:
-    """A Flax layer's parts, for the length of one call."""
-
+class Layer(Steps):
     settings: Settings
-    expected: Params  # the shapes that the settings call for, from `settings.parameters`
-    params: Params  # without those of a projection that the user has replaced
-    projections: Mapping[str, Callable[..., Array]]
-
-    def call(self, inputs: Inputs) -> tuple[Array, Intermediates]:
-        _, qkv, gate = self._project(inputs.tokens, inputs.padded, inputs.options.q_offset)
-        options, is_self = self._with_sinks(inputs), self._is_self_attention(inputs.tokens)
-        gated, sown = heads.attend_heads(qkv, gate, options, sow=inputs.sow, is_self=is_self)
-        return self._out(gated, inputs.out_sharding), sown
 
     def decode(
         self, inputs: Inputs, cache: KVCache, lengths: Any, causal: bool, layer: Any
@@ -53,28 +34,10 @@ class Layer:
         y = self._out(gated, inputs.out_sharding)
         return decoding.zero_padding(y, step, after.overflowed) if ragged else y, after, sown
 
-    def statistics(self, inputs: Inputs, top: int, map_size: int) -> Statistics:
-        check_count("top", top)
-        check_count("map_size", map_size)
-        offset = inputs.options.q_offset
-        _, qkv, _ = self._project(inputs.tokens, inputs.padded, offset, with_gate=False)
-        options, is_self = self._with_sinks(inputs), self._is_self_attention(inputs.tokens)
-        return heads.statistics(qkv, options, top=top, map_size=map_size, is_self=is_self)
-
-    def trace(self, inputs: Inputs) -> Trace:
-        x, qkv, gate = self._project(inputs.tokens, inputs.padded, inputs.options.q_offset)
-        split, limit = heads.to_heads(qkv), self.settings.max_weight_bytes
-        *scores, outputs = heads.trace_heads(*split, self._with_sinks(inputs), weight_bytes=limit)
-        gated = heads.apply_gate(outputs, gate)
-        by_token = [e.values if isinstance(e, Projected) else e.swapaxes(-2, -3) for e in qkv]
-        *joined, joined_heads = (jax.lax.collapse(each, x.ndim - 1) for each in (*by_token, gated))
-        output = self._out(gated, inputs.out_sharding)
-        return Trace(*(x, *joined, *split, *scores, outputs, joined_heads, output))
-
     def project_context(self, context: Array, positions: Any) -> ProjectedContext:
         self._check_owns_keys("project_context")
         positions = as_positions(self.settings, positions)
-        source = heads.zero_nonfinite_tokens(_cast(context, self._dtype(context)))
+        source = heads.zero_nonfinite_tokens(cast(context, self._dtype(context)))
         rope = resolve_longrope(self.settings.rope)
         k, v = heads.to_heads(self._keys_and_values(source, rope, positions))
         return ProjectedContext(k, v, context.shape[-1])
@@ -102,24 +65,19 @@ class Layer:
                 raise ValueError(
                     f"The gate needs the layer's input x, of shape {shape}, got {got}."
                 )
-            gate = self._run_projection("gate", heads.zero_nonfinite_tokens(_cast(x, dtype)))
-        return self._out(heads.apply_gate(_cast(outputs, dtype), gate), out_sharding)
+            gate = self._run_projection("gate", heads.zero_nonfinite_tokens(cast(x, dtype)))
+        return self._out(heads.apply_gate(cast(outputs, dtype), gate), out_sharding)
 
     def init_cache(self, dtype: DTypeLike | None, **sizes: Any) -> KVCache:
         self._check_owns_keys("init_cache")
-        kv_heads, d_k, d_v = self._head_sizes
-        dtype = cache_dtype(self.settings) if dtype is None else dtype
-        cache = KVCache.create(num_kv_heads=kv_heads, d_k=d_k, d_v=d_v, dtype=dtype, **sizes)
+        cache = super().init_cache(dtype, **sizes)
         return decoding.split_cache_as(self.params.get("key", {}).get("kernel"), cache)
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:
         kv_heads = self.settings.num_kv_heads or self.settings.num_heads
-        d_k, d_v = (
-            self.expected["query"]["kernel"].shape[2],
-            self.expected["out"]["kernel"].shape[1],
-        )
-        return kv_heads, d_k, d_v
+        query, out = (self.expected[name]["kernel"].shape for name in ("query", "out"))
+        return kv_heads, query[2], out[1]
 
     def _check_owns_keys(self, method: str) -> None:
         if self.settings.shared_kv:
@@ -128,12 +86,11 @@ class Layer:
                 "whose keys it reads."
             )
 
-    def _is_self_attention(self, tokens: Tokens) -> bool:
-        is_same_text = self.settings.shared_kv and tokens.k_len == tokens.x.shape[-2]
-        return tokens.context is None or is_same_text
-
-    def _dtype(self, *arrays: Any) -> DTypeLike:
-        return compute_dtype(self.settings, self.params, *arrays)
+    def _prepare(self, inputs: Inputs, with_gate: bool = True) -> Prepared:
+        tokens, options = inputs.tokens, self._with_sinks(inputs)
+        x, qkv, gate = self._project(tokens, inputs.padded, options.q_offset, with_gate=with_gate)
+        is_same_text = self.settings.shared_kv and tokens.k_len == x.shape[-2]
+        return Prepared(x, qkv, gate, options, tokens.context is None or is_same_text)
 
     def _project(
         self,
@@ -151,7 +108,7 @@ class Layer:
         def source(x: Array) -> Source:
             return heads.zero_nonfinite_tokens(x) if padded else (x, None)
 
-        x, rope = _cast(x, dtype), rope_for(self.settings.rope, tokens, q_offset, cache)
+        x, rope = cast(x, dtype), rope_for(self.settings.rope, tokens, q_offset, cache)
         from_x = source(x)
         q = self._normed(self._run_projection("query", from_x), 0).replace(
             rope=rope, positions=positions, start=q_offset, query_scale=self.settings.query_scale
@@ -174,7 +131,7 @@ class Layer:
         elif context is None:
             kv = self._keys_and_values(from_x, rope, positions)
         else:
-            kv = self._keys_and_values(source(_cast(context, dtype)), rope, None)
+            kv = self._keys_and_values(source(cast(context, dtype)), rope, None)
         has_gate = with_gate and self.settings.gate
         return x, (q, *kv), self._run_projection("gate", from_x) if has_gate else None
 
@@ -188,27 +145,7 @@ class Layer:
         """With `qk_norm`: 0 is the queries' and 1 the keys'."""
         return self._with_norm(raw, self.settings.qk_norm, norm_names(self.settings)[which])
 
-    def _with_norm(self, raw: Projected, kind: bool | str, name: str) -> Projected:
-        scale = self.params.get(name, {}).get("scale")
-        return raw.replace(norm=kind, scale=scale, epsilon=self.settings.norm_epsilon)
-
-    def _run_projection(self, name: str, source: Source) -> Projected:
-        x, finite = source
-        values = self.projections[name](x)
-        if values.shape != (shape := (*x.shape[:-1], *self.expected[name]["kernel"].shape[1:])):
-            raise ValueError(f"The {name} projection must give shape {shape}, got {values.shape}.")
-        return Projected(values, finite)
-
-    def _out(self, gated: Array, out_sharding: Any) -> Array:
-        if out_sharding is None:  # a user's own module need not know the keyword
-            return self.projections["out"](gated)
-        return self.projections["out"](gated, out_sharding=out_sharding)
-
     def _with_sinks(self, inputs: Inputs) -> Options:
         if not self.settings.sinks:
             return inputs.options
         return inputs.options.replace(sinks=replicate(self.params["sinks"]))
-
-
-def _cast(x: Array, dtype: DTypeLike) -> Array:
-    return x if x.dtype == dtype else x.astype(dtype)

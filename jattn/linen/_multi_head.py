@@ -1,21 +1,21 @@
 """`MultiHeadAttention` for linen."""
 
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jattn._core.checks import Shape, check_keywords
+from jattn._core.checks import check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
-from jattn._layer.heads import MAP_SIZE, TOP, Intermediates
-from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
+from jattn._layer.heads import MAP_SIZE, TOP
+from jattn._layer.inputs import ProjectedContext, Tokens, checks_keywords
 from jattn._layer.settings import Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
+from jattn.linen._base import SoftmaxAttention
 from jattn.linen._submodules import bind, input_features
 from jattn.masks._kinds import Mask
 from jattn.scores import ScoreMod
@@ -23,7 +23,7 @@ from jattn.scores import ScoreMod
 Context = ArrayLike | ProjectedContext | None
 
 
-class MultiHeadAttention(Settings, nn.Module):
+class MultiHeadAttention(Settings, SoftmaxAttention):
     """Multi-head attention with Flax's parameter tree.
 
     >>> attend, x = MultiHeadAttention(num_heads=4), jnp.ones((4, 16, 512))
@@ -68,9 +68,6 @@ class MultiHeadAttention(Settings, nn.Module):
 
     def __post_init__(self) -> None:
         settings.check(self)
-        for name in ("backend", "use_bias"):  # a list would make the layer unhashable
-            if isinstance(value := getattr(self, name), list):
-                object.__setattr__(self, name, tuple(value))
         super().__post_init__()
 
     @checks_keywords
@@ -110,7 +107,7 @@ class MultiHeadAttention(Settings, nn.Module):
             sow_statistics=sow_statistics,
             out_sharding=out_sharding,
         )
-        y, sown = self._layer(*given.tokens.features).call(given)
+        y, sown, _ = self._layer(*given.tokens.features).call(given)
         self._sow(sown)
         return y
 
@@ -130,7 +127,7 @@ class MultiHeadAttention(Settings, nn.Module):
         call's, less `q_offset`. Dropout is off unless `deterministic` is False, here or
         on the layer. Returns the output and the cache with the tokens added.
         """
-        given = self._inputs(x, None, cache, **inputs.for_decoding(self.deterministic, options))
+        given = self._inputs(x, None, cache, **inputs.for_decoding(self, options))
         parts = self._layer(*given.tokens.features)
         y, cache, sown = parts.decode(given, cache, lengths, causal, layer)
         self._sow(sown)
@@ -152,25 +149,10 @@ class MultiHeadAttention(Settings, nn.Module):
         **options: Any,
     ) -> Statistics:
         """`jattn.statistics` of a plain call's weights, before dropout, at any length."""
-        given = self._inputs(x, context, **inputs.for_statistics(options))
+        given = self._inputs(
+            x, context, **inputs.for_statistics(self, options, *inputs.CALL_KEYWORDS)
+        )
         return self._layer(*given.tokens.features).statistics(given, top, map_size)
-
-    @checks_keywords
-    def init_cache(
-        self,
-        *,
-        batch: int | Shape,
-        capacity: int,
-        dtype: DTypeLike | None = None,
-        window: int | None = None,
-        keep: int = 0,
-        pages: int | None = None,
-        page_size: int = 64,
-    ) -> KVCache:
-        """`KVCache.create` with this layer's sizes. `dtype` is the layer's, or else float32."""
-        sizes = {"batch": batch, "capacity": capacity, "window": window, "keep": keep}
-        sizes |= {"pages": pages, "page_size": page_size}
-        return self._layer(*self._features("init_cache")).init_cache(dtype, **sizes)
 
     @checks_keywords
     def project_context(
@@ -194,13 +176,11 @@ class MultiHeadAttention(Settings, nn.Module):
         self, heads: ArrayLike, x: ArrayLike | None = None, *, out_sharding: Any = None
     ) -> Array:
         """The layer's output from attention's, [..., heads, seq, d_v]. Only the gate reads x."""
-        return self._layer(*self._features("project_output")).project_output(heads, x, out_sharding)
+        return self._initialized("project_output").project_output(heads, x, out_sharding)
 
     @nn.nowrap
-    def _inputs(self, x: Any, context: Any, cache: Any = None, **options: Any) -> Inputs:
-        if not self.is_mutable_collection("intermediates"):
-            options |= {"sow_weights": False, "sow_statistics": False}
-        return Inputs.of(self, partial(self.make_rng, "dropout"), x, context, cache, **options)
+    def _initialized(self, method: str) -> Layer:
+        return self._layer(*self._features(method))
 
     @nn.nowrap
     def _features(self, method: str) -> tuple[int, int]:
@@ -212,11 +192,6 @@ class MultiHeadAttention(Settings, nn.Module):
     def _layer(self, features: int, context_features: int) -> Layer:
         expected = settings.parameters(self, features, context_features)
         return Layer(self, expected, *bind(self, expected))
-
-    @nn.nowrap
-    def _sow(self, sown: Intermediates) -> None:
-        for name, value in sown.items():
-            self.sow("intermediates", name, value)
 
 
 MultiHeadAttention.__init__ = checks_keywords(MultiHeadAttention.__init__)  # type: ignore

@@ -12,8 +12,9 @@ except Exception as error:  # it uses private parts of JAX, so a new JAX can bre
         "or a later Flax if there is one. The rest of jattn works without it."
     ) from error
 
+from jattn.nnx._latent import LatentAttention
 from jattn.nnx._multi_head import MultiHeadAttention
 from jattn.nnx._submodules import Projection as Projection  # pickles name these two here
 from jattn.nnx._submodules import _Group as _Group
 
-__all__ = ["MultiHeadAttention"]
+__all__ = ["LatentAttention", "MultiHeadAttention"]

@@ -1,32 +1,29 @@
 """`MultiHeadAttention` for NNX."""
 
-import dataclasses
 from typing import Any
 
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jattn._core.checks import Shape, check_count, check_keywords
+from jattn._core.checks import check_count, check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
-from jattn._layer.heads import MAP_SIZE, TOP, Intermediates
+from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
 from jattn._layer.settings import Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
-from jattn.nnx._submodules import bind, declare
+from jattn.nnx._base import SoftmaxAttention, attribute_names, field_names
+from jattn.nnx._submodules import bind
 
-_SETTINGS = [field.name for field in dataclasses.fields(Settings)]
-_KEYWORDS = (*_SETTINGS, "in_features", "in_kv_features", "rngs", "keep_rngs")
+_KEYWORDS = (*field_names(Settings), "in_features", "in_kv_features", "rngs", "keep_rngs")
 _CALL_KEYWORDS = (*inputs.CALL_KEYWORDS, "rngs")
-# The settings that are plain attributes. `sinks` and `gate` name their parameters, and initializers
-# would make equal layers differ for `nnx.jit`.
-_ATTRIBUTES = [name for name in _SETTINGS if name not in ("sinks", "gate") and "_init" not in name]
+_ATTRIBUTES = attribute_names(Settings)
 
 
-class MultiHeadAttention(nnx.Module):
+class MultiHeadAttention(SoftmaxAttention):
     """`jattn.MultiHeadAttention` for NNX: the same keywords, methods, parameters and results.
 
     `in_features` is d_model, and `in_kv_features` that of a context if it differs. Dropout
@@ -55,13 +52,8 @@ class MultiHeadAttention(nnx.Module):
         self.in_kv_features = in_features if in_kv_features is None else in_kv_features
         check_count("in_features", self.in_features)
         check_count("in_kv_features", self.in_kv_features)
-        self.rngs = rngs.dropout.fork() if given.dropout_rate and keep_rngs else nnx.data(None)
         expected = settings.parameters(given, in_features, self.in_kv_features)
-        for name in _ATTRIBUTES:
-            if name not in expected:  # a learned `value_norm` is a group of parameters
-                value = getattr(given, name)
-                setattr(self, name, tuple(value) if isinstance(value, list) else value)
-        declare(self, expected, given, rngs)
+        self._build(given, expected, rngs, keep_rngs)
 
     def __call__(self, x: ArrayLike, context: Any = None, **options: Any) -> Array:
         """Attend from x to `context`, by default x itself.
@@ -71,7 +63,7 @@ class MultiHeadAttention(nnx.Module):
         """
         check_keywords("MultiHeadAttention.__call__", options, _CALL_KEYWORDS)
         parts, given = self._prepare(x, context, **options)
-        y, sown = parts.call(given)
+        y, sown, _ = parts.call(given)
         self._sow(sown)
         return y
 
@@ -86,7 +78,7 @@ class MultiHeadAttention(nnx.Module):
         **options: Any,
     ) -> tuple[Array, KVCache]:
         """Attention for the next tokens. See `jattn.MultiHeadAttention.decode`."""
-        options = inputs.for_decoding(self.deterministic, options, "rngs")
+        options = inputs.for_decoding(self, options, "rngs")
         parts, given = self._prepare(x, None, cache, **options)
         y, cache, sown = parts.decode(given, cache, lengths, causal, layer)
         self._sow(sown)
@@ -108,25 +100,10 @@ class MultiHeadAttention(nnx.Module):
         **options: Any,
     ) -> Statistics:
         """`jattn.statistics` of a plain call's weights, before dropout, at any length."""
-        parts, given = self._prepare(x, context, **inputs.for_statistics(options, "rngs"))
+        parts, given = self._prepare(
+            x, context, **inputs.for_statistics(self, options, *_CALL_KEYWORDS)
+        )
         return parts.statistics(given, top, map_size)
-
-    @checks_keywords
-    def init_cache(
-        self,
-        *,
-        batch: int | Shape,
-        capacity: int,
-        dtype: DTypeLike | None = None,
-        window: int | None = None,
-        keep: int = 0,
-        pages: int | None = None,
-        page_size: int = 64,
-    ) -> KVCache:
-        """`KVCache.create` with this layer's sizes. `dtype` is the layer's, or else float32."""
-        sizes = {"batch": batch, "capacity": capacity, "window": window, "keep": keep}
-        sizes |= {"pages": pages, "page_size": page_size}
-        return self._layer().init_cache(dtype, **sizes)
 
     @checks_keywords
     def project_context(
@@ -154,26 +131,11 @@ class MultiHeadAttention(nnx.Module):
         """The layer's output from attention's, [..., heads, seq, d_v]. Only the gate reads x."""
         return self._layer().project_output(heads, x, out_sharding)
 
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Called by `nnx.view`.
-
-        Args:
-            deterministic: whether to leave out dropout.
-        """
-        if deterministic is not None:
-            self.deterministic = deterministic
-
     def _prepare(
-        self, x: ArrayLike, context: Any, cache: Any = None, *, rngs: Any = None, **options: Any
+        self, x: ArrayLike, context: Any, cache: Any = None, **options: Any
     ) -> tuple[Layer, Inputs]:
-        if not isinstance(rngs, nnx.Rngs | nnx.RngStream | None):
-            raise TypeError(
-                f"rngs must be an nnx.Rngs or one of its streams, got {type(rngs).__name__}."
-            )
-        stream = self.rngs if rngs is None else rngs
-        draw = (lambda: stream.dropout()) if isinstance(stream, nnx.Rngs) else stream
         parts = self._layer()
-        given = Inputs.of(parts.settings, draw, x, context, cache, **options)
+        given = self._inputs(parts, x, context, cache, **options)
         self._check_features(*given.tokens.features)
         return parts, given
 
@@ -198,10 +160,6 @@ class MultiHeadAttention(nnx.Module):
         current = Settings(**{name: held[name] for name in _ATTRIBUTES if name in held} | parts)
         expected = settings.parameters(current, self.in_features, self.in_kv_features)
         return Layer(current, expected, *bind(self, expected, current.precision))
-
-    def _sow(self, sown: Intermediates) -> None:
-        for name, value in sown.items():
-            self.sow(nnx.Intermediate, name, value)
 
 
 MultiHeadAttention.__module__ = "jattn.nnx"  # where pickles and help() name it
