@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable, Hashable
 from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +38,7 @@ class Checkpoint:
         self._folder = Path(self._source).expanduser() / self._subfolder
         self._where = repr(f"{self._source}/{subfolder}" if subfolder else self._source)
         if (config_file := self._find("config.json")) is None:
-            self._refuse_adapter()
+            self._refuse_adapter(Repository.find)
             raise FileNotFoundError(self._why_no_config())
         self._folder = config_file.parent  # for the hub, the commit's folder in the cache
         self.config = Config(read_json(config_file))
@@ -48,7 +50,7 @@ class Checkpoint:
         # A cached model must open without a network, so cached weights come before any others.
         hub, names = self._hub, self._weight_files
         cached = [file for file in names if hub and hub.is_cached(self._in_subfolder(file))]
-        self._refuse_adapter(needs_hub=not cached)
+        self._refuse_adapter(Repository.has if cached else Repository.find)
         for file in cached or names:
             if path := self._find(file):
                 if file.endswith(".json"):
@@ -69,6 +71,10 @@ class Checkpoint:
     def read(self, name: str) -> np.ndarray:
         return read_once(self._path(self.files[name]), TensorFile).read(name)
 
+    def refuse_mixed_commits(self, *layer: Hashable) -> None:
+        if self._hub:
+            self._hub.refuse_mixed_commits((self._subfolder, self._variant, *layer))
+
     def _possible_weight_files(self) -> list[str]:
         """The names that transformers would try: one file of weights, or an index of shards."""
         named = self.config.get("transformers_weights", str, None)
@@ -87,13 +93,11 @@ class Checkpoint:
             )
         return [named]
 
-    def _refuse_adapter(self, needs_hub: bool = True) -> None:
-        """Unless the load `needs_hub` anyway, a hub that is down does not stop it."""
-        asks = self._hub and (
-            needs_hub or self._hub.is_known_to_have(self._in_subfolder(_ADAPTER_CONFIG))
-        )
-        found = [_ADAPTER_CONFIG] if asks and self._find(_ADAPTER_CONFIG) else []
-        if found := found or [file for file in _ADAPTER_FILES if (self._folder / file).is_file()]:
+    def _refuse_adapter(self, on_hub: Callable[[Repository, str], Any]) -> None:
+        found = [file for file in _ADAPTER_FILES if (self._folder / file).is_file()]
+        if not found and self._hub and on_hub(self._hub, self._in_subfolder(_ADAPTER_CONFIG)):
+            found = [_ADAPTER_CONFIG]
+        if found:
             raise ValueError(
                 f"{self._where} holds an adapter such as LoRA ({found[0]}), which from_pretrained "
                 "does not apply. Merge it with PEFT's merge_and_unload() and save the result to a "

@@ -143,6 +143,7 @@ DECODER["gemma3_text"] = _LATER_GEMMA.replace(
     unused_keys="attn_logit_softcapping",
     causal=lambda config, layer: not config.flag("use_bidirectional_attention"),
     has_window=lambda config, layer: (layer + 1) % config.size("sliding_window_pattern"),
+    two_sided_images=always(True),
     qk_norm=True,
     norm_offset=1.0,
 )

@@ -32,6 +32,7 @@ class Family:
     causal: Rule = lambda config, layer: False
     has_window: Rule = lambda config, layer: True  # unless "layer_types" says otherwise
     is_linear: Rule = lambda config, layer: False  # linear attention, which is refused
+    two_sided_images: Rule = lambda config, layer: False  # an image's tokens read each other
     has_rope: Rule = lambda config, layer: True
     rope_types: Mapping[str, str] = dataclasses.field(default_factory=dict)  # its names to Llama's
     scale: Rule = lambda config, layer: None  # None is 1 / sqrt(head_dim)

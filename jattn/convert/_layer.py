@@ -1,85 +1,15 @@
-"""`Converted`, which every converter returns, and how it is built from PyTorch's matrices."""
+"""Builds a `Converted` from PyTorch's matrices."""
 
-import dataclasses
-import operator
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax.typing import ArrayLike, DTypeLike
 
+from jattn.convert._converted import Converted
 from jattn.linen import MultiHeadAttention
-from jattn.masks import Mask
-from jattn.scores import ScoreMod, chain
-
-if TYPE_CHECKING:
-    from flax.nnx import Rngs
-
-    from jattn.nnx import MultiHeadAttention as NnxAttention
-else:
-    Rngs = NnxAttention = Any
-
-_METHODS_WITH_CONTEXT = ("__call__", "trace", "statistics", "project_heads")
-_UNMASKED_METHODS = ("project_context", "project_heads", "project_output", "init_cache")
-
-
-@struct.dataclass
-class Converted:
-    """One attention layer, with all that it needs to compute what it did in its model.
-
-    It is a pytree, so it can be an argument of a jitted function.
-
-    Attributes:
-        module: a `jattn.MultiHeadAttention`.
-        variables: its parameters, for `module.apply`.
-        mask: what the model always masks in this layer, or None. Padding is the caller's.
-        score_mod: the model's position bias or cap on the scores, or None.
-        cross: whether it is cross-attention, to be called with `(x, context)`.
-    """
-
-    module: MultiHeadAttention = struct.field(pytree_node=False)
-    variables: dict[str, Any]
-    mask: Mask | None = None
-    score_mod: ScoreMod | None = None
-    cross: bool = struct.field(pytree_node=False, default=False)
-
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
-        """Calls `module.apply`, combining the model's mask and score_mod with any given."""
-        method = options.get("method") or "__call__"
-        method = getattr(method, "__name__", method)
-        context = inputs[1] if len(inputs) > 1 else options.get("context")
-        is_self_attention = context is None and method in _METHODS_WITH_CONTEXT
-        if self.cross and (is_self_attention or method == "decode"):
-            raise ValueError("This is cross-attention: call it with (x, the encoder's output).")
-        if method not in _UNMASKED_METHODS:
-            for name, join in (("mask", operator.and_), ("score_mod", chain)):
-                own, given = getattr(self, name), options.get(name)
-                if own is not None:
-                    options[name] = own if given is None else join(own, given)
-        return self.module.apply(self.variables, *inputs, **options)
-
-    def to_nnx(self, *, rngs: Rngs | None = None) -> NnxAttention:
-        """The NNX layer with the same settings and parameters. `rngs` seeds its dropout.
-
-        A layer holds no mask: pass this record's `mask` and `score_mod` to its calls.
-        """
-        # Only here, as NNX can fail to import where linen works. Our module says why.
-        from jattn.nnx import MultiHeadAttention as Layer
-        from jattn.nnx import nnx
-
-        fields = {field.name for field in dataclasses.fields(self.module)} - {"parent", "name"}
-        params = self.variables["params"]
-        layer = Layer(
-            in_features=len(params["query"]["kernel"]),
-            in_kv_features=len(params["key"]["kernel"]),
-            rngs=nnx.Rngs(0) if rngs is None else rngs,
-            **{name: getattr(self.module, name) for name in fields},
-        )
-        nnx.update(layer, params)
-        return layer
 
 
 class Linear(NamedTuple):

@@ -10,11 +10,12 @@ from jax.typing import DTypeLike
 
 from jattn.convert._checkpoint import Checkpoint
 from jattn.convert._config import Config, shorten
+from jattn.convert._converted import Converted
 from jattn.convert._decoders import DECODER
 from jattn.convert._encoders import PARTS, TEXT, VISION
 from jattn.convert._family import Family
-from jattn.convert._layer import Converted
 from jattn.convert._reader import read_layer
+from jattn.convert._rope import with_long_rope
 from jattn.convert._sizes import default_sizes
 from jattn.convert._weights import Weights
 
@@ -43,6 +44,7 @@ def from_pretrained(
     subfolder: str | os.PathLike[str] | None = None,
     variant: str | None = None,
     ignore: Collection[str] = (),
+    long_rope: bool | None = None,
 ) -> Converted:
     """Reads one attention layer of a model from one of the families in docs/checkpoints.md.
 
@@ -60,6 +62,8 @@ def from_pretrained(
         subfolder: the folder that holds config.json and the weights, if it is not the top one.
         variant: a word in the weights' file name: "fp16" reads model.fp16.safetensors.
         ignore: unknown options in config.json that you know to leave attention as it is.
+        long_rope: for a model with LongRoPE, whether its texts are longer than its original
+            context. By default each example's length decides, which a growing cache cannot do.
     """
     if isinstance(layer, bool) or not isinstance(layer, int | np.integer):
         raise TypeError(f"layer must be an integer index, got {layer!r}.")
@@ -86,7 +90,8 @@ def from_pretrained(
     if inner is not outer:  # some wrappers repeat their part's options, to no effect
         outer.understood = config.understood - {"is_causal"}
         outer.refuse_unread(ignore)
-    return converted
+    checkpoint.refuse_mixed_commits(model_type, part, int(layer))
+    return converted if long_rope is None else with_long_rope(converted, long_rope)
 
 
 def _choose(parts: Mapping[str, Any], part: str | None, model_type: str) -> str:

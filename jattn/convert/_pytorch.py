@@ -1,4 +1,4 @@
-"""Converts the state dict of a `torch.nn.MultiheadAttention`."""
+"""Converts a `torch.nn.MultiheadAttention`, or its state dict."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,23 +7,32 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jattn._layer.settings import PROJECTIONS
-from jattn.convert._layer import Converted, Linear, assemble, check_weight
+from jattn.convert._converted import Converted
+from jattn.convert._layer import Linear, assemble, check_weight
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def from_torch(
-    state_dict: Mapping[str, Any], num_heads: int, *, param_dtype: DTypeLike | None = None
+    state_dict: Any, num_heads: int | None = None, *, param_dtype: DTypeLike | None = None
 ) -> Converted:
-    """Converts `torch.nn.MultiheadAttention(...).state_dict()`, as tensors or as arrays.
+    """Converts a `torch.nn.MultiheadAttention`, or its `state_dict()` with `num_heads`.
 
-    A state dict does not record `dropout`, `batch_first` or `add_zero_attn`: the result has no
-    dropout and takes [batch, seq, features]. `param_dtype` is as in `from_pretrained`.
+    Only the module records `dropout` and `add_zero_attn`. The result takes [batch, seq, features],
+    whatever `batch_first` was. `param_dtype` is as in `from_pretrained`.
     """
+    settings: dict[str, Any] = {}
+    if hasattr(module := state_dict, "add_zero_attn"):
+        if num_heads not in (None, module.num_heads):
+            raise ValueError(f"The module has {module.num_heads} heads. Leave out {num_heads=}.")
+        state_dict, num_heads = module.state_dict(), module.num_heads
+        settings = {"dropout_rate": module.dropout, "deterministic": True}
+        if module.add_zero_attn:  # a key and a value of zeros are a sink whose score is 0
+            settings |= {"sinks": True, "others": {"sinks": np.zeros(module.num_heads)}}
     if not isinstance(state_dict, Mapping):
         raise TypeError(
-            f"from_torch needs a state dict, got {type(state_dict).__name__}. "
-            "Pass module.state_dict()."
+            f"from_torch needs a torch.nn.MultiheadAttention or its state dict, got "
+            f"{type(state_dict).__name__}."
         )
     _check_names(set(state_dict))
     weights = {name: _to_numpy(tensor) for name, tensor in state_dict.items()}
@@ -56,7 +65,7 @@ def from_torch(
     if "out_proj.bias" in weights:
         biases[3] = take("out_proj.bias", d_model)
     projections = dict(zip(PROJECTIONS, map(Linear, matrices, biases), strict=True))
-    return assemble(projections, int(num_heads), param_dtype)
+    return assemble(projections, int(num_heads), param_dtype, **settings)
 
 
 def _check_names(names: set[str]) -> None:

@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 
 from jattn import masks, scores
 from jattn.convert._config import Config
+from jattn.convert._converted import Converted
 from jattn.convert._family import Family
-from jattn.convert._layer import Converted, Linear, assemble
+from jattn.convert._layer import Linear, assemble
 from jattn.convert._rope import read_rope
 from jattn.convert._weights import Weights
 
@@ -52,7 +53,12 @@ def read_layer(
     bare = assemble(projections, shape.heads, param_dtype, others, **settings)
     score_mod = _score_mod(family, config, weights, bare, causal)
     module.refuse_unread(*family.unused_weights.split())
-    return Converted(bare.module, bare.variables, _mask(causal, window), score_mod, family.cross)
+    return bare.replace(
+        mask=_mask(causal, window),
+        score_mod=score_mod,
+        cross=family.cross,
+        two_sided_images=causal and family.two_sided_images(config, layer),
+    )
 
 
 class _Shape(NamedTuple):

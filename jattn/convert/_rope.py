@@ -1,10 +1,12 @@
 """Reads a `Rope` from a config, as transformers 4 or 5 writes it."""
 
+import dataclasses
 import math
 from collections.abc import Collection
 from typing import Any
 
 from jattn.convert._config import Config
+from jattn.convert._converted import Converted
 from jattn.convert._family import Family
 from jattn.rope import LinearScaling, Llama3Scaling, LongRopeScaling, Rope, YarnScaling
 
@@ -28,6 +30,15 @@ def read_rope(family: Family, config: Config, kind: str, d_k: int, ignore: Colle
     scaling = _scaling(family, config, rope, dims // 2)
     rope.refuse_unread(ignore, strict=True)
     return Rope("half", base, None if dims == d_k else dims, scaling, sections=sections)
+
+
+def with_long_rope(layer: Converted, long: bool) -> Converted:
+    """The layer with one of LongRoPE's two sets of frequencies. Any other RoPE has only one."""
+    rope = getattr(layer.module, "rope", None)
+    if rope is None or not isinstance(rope.scaling, LongRopeScaling):
+        return layer
+    rope = dataclasses.replace(rope, scaling=dataclasses.replace(rope.scaling, long=long))
+    return layer.replace(module=layer.module.clone(rope=rope))
 
 
 def _parameters(config: Config, kind: str) -> tuple[Config, float]:

@@ -1,10 +1,12 @@
 """What a `Converted` record does."""
 
+import pickle
+
 import jax
 import numpy as np
 import pytest
 
-from jattn import attention, convert
+from jattn import attention, convert, masks
 from tests.support.checkpoints import (
     HEADS,
     LLAMA,
@@ -67,3 +69,43 @@ def test_methods_that_take_no_mask_get_none(gated):
     np.testing.assert_allclose(y, gated(X), atol=1e-5)
     cache = gated(batch=1, capacity=len(X), method="init_cache")
     np.testing.assert_allclose(gated(X[None], cache, method="decode")[0][0], y, atol=1e-5)
+
+
+def test_a_record_pickles(gated):
+    copy = pickle.loads(pickle.dumps(gated))
+    np.testing.assert_array_equal(copy(X), gated(X))
+
+
+def test_a_window_gets_a_rolling_cache_that_can_rewind(tmp_path):
+    config = LLAMA | {"model_type": "mistral", "sliding_window": 3}
+    layer = convert.from_pretrained(write(tmp_path, config, llama_weights()), 1)
+    cache = layer.init_cache(batch=1, capacity=1000, rewind=2)
+    assert cache.capacity == 5
+    _, cache = layer.decode(X[None], cache)
+    y, _ = layer.decode(X[None, -2:], cache.rewind(2))
+    np.testing.assert_allclose(y[0], layer(X)[-2:], atol=1e-5)
+    assert layer.init_cache(batch=1, capacity=9, window=None).capacity == 9
+
+
+def test_a_layer_that_reads_later_tokens_does_not_decode_unasked():
+    state = random_weights(in_proj_weight=(72, 24), out_proj__weight=(24, 24))
+    layer = convert.from_torch(state, HEADS)
+    cache = layer.init_cache(batch=1, capacity=len(X))
+    with pytest.raises(ValueError, match="cannot decode"):
+        layer.decode(X[None], cache)
+    y, _ = layer.decode(X[None], cache, causal=True)
+    np.testing.assert_allclose(y[0], layer(X, mask=masks.causal()), atol=1e-5)
+
+
+@pytest.mark.parametrize("length", [4, 7])
+def test_long_rope_is_chosen_once_for_the_call_and_the_cache(tmp_path, length):
+    scaling = {"type": "longrope", "short_factor": [1] * 5, "long_factor": [3] * 5}
+    config = LLAMA | {"rope_scaling": scaling, "original_max_position_embeddings": 4}
+    undecided = convert.from_pretrained(write(tmp_path, config, llama_weights()), 1)
+    cache, x = undecided.init_cache(batch=1, capacity=9), X[None, :length]
+    with pytest.raises(ValueError, match=r"over 4 tokens.*long_rope=True"):
+        undecided.decode(x, cache)
+    layer = convert.from_pretrained(tmp_path, 1, long_rope=length > 4)
+    first, cache = layer.decode(x[:, :3], cache)
+    rest, _ = layer.decode(x[:, 3:], cache)
+    np.testing.assert_allclose(np.concatenate([first, rest], 1), undecided(x), atol=1e-5)

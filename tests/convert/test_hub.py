@@ -64,6 +64,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, name, value)
     assert huggingface_hub.hf_hub_url("owner/model", "config.json").startswith(endpoint)
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the client's retries
+    monkeypatch.setattr(convert._hub, "_layers_read", {})
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield server
@@ -153,7 +154,7 @@ def test_a_cached_model_opens_while_the_hub_is_down(hub, is_mirror):
     module = load().module
     hub.status, hub.asked = 503, []
     assert load().module == module
-    assert hub.asked == ["config.json"] + ["adapter_config.json"] * is_mirror  # with no retries
+    assert hub.asked == ["config.json"]
 
 
 @pytest.mark.parametrize(("status", "message"), [(503, "503"), (429, "429"), (401, "token")])
@@ -188,6 +189,43 @@ def test_an_adapter_on_the_hub_is_refused(hub, monkeypatch, cached, is_mirror):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
         with pytest.raises(ValueError, match="adapter"):
             load()
+
+
+@pytest.mark.parametrize("status", [503, 429])
+def test_an_adapter_is_not_overlooked_while_the_hub_is_down(hub, status):
+    for path in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download("owner/model", path.name)
+    (hub.folder / "adapter_config.json").write_text("{}")
+    hub.status, hub.asked = status, []
+    with pytest.raises(ConnectionError, match=f"adapter.*{status}.*HF_HUB_OFFLINE"):
+        load()
+    assert hub.asked == ["config.json", "adapter_config.json"]  # with no retries
+
+
+def test_offline_the_caches_list_of_files_shows_an_adapter(hub, monkeypatch):
+    for path in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download("owner/model", path.name)
+    files = {"adapter_config.json": {"size": 2, "blob_id": SECOND}}
+    (trees := hub.root / "cache" / "models--owner--model" / "trees").mkdir()
+    (trees / f"{FIRST}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match="adapter"):
+        load()
+
+
+def test_a_branch_that_moves_between_two_layers_is_refused(hub):
+    for commit, factor in (FIRST, 1), (SECOND, 2):
+        (hub.root / commit).mkdir(exist_ok=True)
+        second = {name: factor * weight for name, weight in llama_weights().items()}
+        first = {name.replace(".1.", ".0."): weight for name, weight in second.items()}
+        write(hub.root / commit, LLAMA, first | second)
+    convert.from_pretrained("owner/model", 0)
+    hub.tip = lambda name: SECOND
+    with pytest.raises(ValueError, match=f"changed on the hub.*{FIRST}"):
+        load()
+    assert_has_weights(load(revision=FIRST), 1)
+    assert_has_weights(convert.from_pretrained("owner/model", 0), 2)
+    assert_has_weights(load(), 2)
 
 
 def test_a_model_cached_by_another_program_opens_offline(hub, monkeypatch):

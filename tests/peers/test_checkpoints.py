@@ -11,6 +11,7 @@ from jattn import attention, convert, masks, scores
 from tests.support import transformers_layers as comparison
 from tests.support.transformers_layers import LENGTH, TOLERANCE
 
+ZERO_KEY = {"add_zero_attn": True, "dropout": 0.5}
 VALID = comparison.padding(LENGTH)
 
 
@@ -61,15 +62,17 @@ def test_t5_buckets_at_every_distance(bidirectional, buckets, limit):
     np.testing.assert_array_equal(found, expected.numpy())
 
 
-@pytest.mark.parametrize("options", [{}, {"bias": False}, {"kdim": 9, "vdim": 9}])
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"kdim": 9, "vdim": 9}, ZERO_KEY])
 def test_torch_multihead_attention(options):
     torch.manual_seed(0)
-    module = torch.nn.MultiheadAttention(24, 4, batch_first=True, **options)
+    module = torch.nn.MultiheadAttention(24, 4, batch_first=True, **options).eval()
     for parameter in module.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     state = module.bfloat16().state_dict()
     x, context = torch.randn(3, 7, 24), torch.randn(3, LENGTH, module.kdim)
     with torch.no_grad():
         expected, _ = module.float()(x, context, context, key_padding_mask=torch.tensor(~VALID))
-    out = convert.from_torch(state, 4)(x.numpy(), context.numpy(), mask=masks.padding(VALID))
+    layer = convert.from_torch(module) if options is ZERO_KEY else convert.from_torch(state, 4)
+    assert layer.module.dropout_rate == module.dropout
+    out = layer(x.numpy(), context.numpy(), mask=masks.padding(VALID))
     np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE * expected.abs().max().item())

@@ -1,0 +1,150 @@
+"""`Converted`, which every converter returns."""
+
+import dataclasses
+import operator
+from typing import TYPE_CHECKING, Any
+
+from flax import struct
+from jax import Array
+from jax.typing import ArrayLike
+
+from jattn.convert._images import open_images
+from jattn.convert._padding import count_real_tokens
+from jattn.linen import MultiHeadAttention
+from jattn.masks import Mask
+from jattn.masks._kinds import UNBOUNDED, Chunked, Window
+from jattn.rope import LongRopeScaling
+from jattn.scores import ScoreMod, chain
+
+if TYPE_CHECKING:
+    from flax.nnx import Rngs
+else:
+    Rngs = Any
+
+_METHODS_WITH_CONTEXT = ("__call__", "trace", "statistics", "project_heads")
+_UNMASKED_METHODS = ("project_context", "project_heads", "project_output", "init_cache")
+
+
+@struct.dataclass
+class Converted:
+    """One attention layer, with all that it needs to compute what it did in its model.
+
+    It is a pytree, so it can be an argument of a jitted function.
+
+    Attributes:
+        module: a `jattn.MultiHeadAttention`.
+        variables: its parameters, for `module.apply`.
+        mask: what the model always masks in this layer, or None. Padding is the caller's.
+        score_mod: the model's position bias or cap on the scores, or None.
+        cross: whether it is cross-attention, to be called with `(x, context)`.
+        two_sided_images: whether the tokens of one image read each other.
+    """
+
+    module: MultiHeadAttention = struct.field(pytree_node=False)
+    variables: dict[str, Any]
+    mask: Mask | None = None
+    score_mod: ScoreMod | None = None
+    cross: bool = struct.field(pytree_node=False, default=False)
+    two_sided_images: bool = struct.field(pytree_node=False, default=False)
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        """Calls `module.apply`, with the model's own mask and score_mod added to any given.
+
+        One keyword is the record's own: `image_tokens`, [..., seq], flags the tokens of images.
+        """
+        return self.module.apply(self.variables, *inputs, **self.keywords(*inputs, **options))
+
+    def decode(
+        self, x: ArrayLike, cache: Any, lengths: ArrayLike | None = None, **options: Any
+    ) -> tuple[Array, Any]:
+        """The output for the next tokens, and the cache with them added."""
+        is_two_sided = self.mask is None or (isinstance(self.mask, Window) and self.mask.right > 0)
+        if is_two_sided and not (self.cross or options.keys() & {"mask", "causal"}):
+            raise ValueError(
+                "This layer's tokens read later ones, so it cannot decode. Call it on the whole "
+                "sequence, or pass causal=True to decode as if it were causal."
+            )
+        if length := self._long_rope_threshold:
+            is_short = cache.window is None and cache.capacity <= length
+            if not is_short or options.get("positions") is not None:
+                raise ValueError(
+                    f"This model changes its RoPE for texts of over {length} tokens, and stored "
+                    "keys cannot change. Give from_pretrained long_rope=True for such texts, or "
+                    "long_rope=False for shorter ones."
+                )
+        return self(x, cache, lengths, method="decode", **options)
+
+    def init_cache(self, *, batch: Any, capacity: int, rewind: int = 0, **options: Any) -> Any:
+        """An empty cache for texts of up to `capacity` tokens, of the kind that this layer needs.
+
+        A layer with a window gets a rolling cache, with room to take back `rewind` tokens. The
+        other keywords are those of the module's `init_cache`.
+        """
+        window = _reach(self.mask)
+        is_left_to_us = not (options.keys() & {"window", "keep"} or options.get("pages"))
+        if is_left_to_us and window + rewind < capacity and not self._long_rope_threshold:
+            options["window"], capacity = window, window + rewind + 1
+        return self(batch=batch, capacity=capacity, method="init_cache", **options)
+
+    def project_context(self, x: ArrayLike, **options: Any) -> Any:
+        """The keys and values of x, to be the `context` of many calls."""
+        return self(x, method="project_context", **options)
+
+    def keywords(self, *inputs: Any, **options: Any) -> dict[str, Any]:
+        """What a call with these arguments passes to the module: `options`, and the model's own."""
+        method = options.get("method") or "__call__"
+        method = getattr(method, "__name__", method)
+        names = ("x", "cache", "lengths") if method == "decode" else ("x", "context")
+        call = options | dict(zip(names, inputs, strict=False), num_heads=self.module.num_heads)
+        is_self_attention = call.get("context") is None and method in _METHODS_WITH_CONTEXT
+        if self.cross and (is_self_attention or method == "decode"):
+            raise ValueError("This is cross-attention: call it with (x, the encoder's output).")
+        if method in _UNMASKED_METHODS:
+            return options
+        mask, bias = count_real_tokens(self.mask, self.score_mod, call)
+        if options.pop("image_tokens", None) is not None and self.two_sided_images:
+            mask = open_images(mask, call)
+        if bias is not None:
+            options["bias"] = bias
+        for name, own, join in (
+            ("mask", mask, operator.and_),
+            ("score_mod", self.score_mod, chain),
+        ):
+            if own is not None:
+                options[name] = own if options.get(name) is None else join(own, options[name])
+        return options
+
+    def to_nnx(self, *, rngs: Rngs | None = None) -> Any:
+        """The NNX layer with the same settings and parameters. `rngs` seeds its dropout.
+
+        A layer holds no mask, so call it as `layer(x, **self.keywords(x, ...))`.
+        """
+        # Only here, as NNX can fail to import where linen works. Our module says why.
+        from jattn.nnx import MultiHeadAttention as Layer
+
+        from flax import nnx  # isort: skip
+
+        fields = {field.name for field in dataclasses.fields(self.module)} - {"parent", "name"}
+        params = self.variables["params"]
+        layer = Layer(
+            in_features=len(params["query"]["kernel"]),
+            in_kv_features=len(params["key"]["kernel"]),
+            rngs=nnx.Rngs(0) if rngs is None else rngs,
+            **{name: getattr(self.module, name) for name in fields},
+        )
+        nnx.update(layer, params)
+        return layer
+
+    @property
+    def _long_rope_threshold(self) -> int | None:
+        """The length beyond which LongRoPE changes its frequencies, if it still may."""
+        scaling = getattr(getattr(self.module, "rope", None), "scaling", None)
+        is_undecided = isinstance(scaling, LongRopeScaling) and scaling.long is None
+        return scaling.original_length if scaling and is_undecided else None
+
+
+def _reach(mask: Mask | None) -> int:
+    """How many earlier keys a query may read."""
+    if isinstance(mask, Chunked):
+        return mask.size - 1
+    return mask.left if isinstance(mask, Window) else UNBOUNDED
