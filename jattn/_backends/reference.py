@@ -36,7 +36,7 @@ def run(call: Call) -> Output:
 
 
 def steps(call: Call) -> Steps:
-    return map_axes(_one_sequence, call.positions.rank - 4)(call.without_pages())
+    return map_axes(_one_sequence, call.positions.rank - 4)(call.with_gathered_keys())
 
 
 def _one_sequence(call: Call) -> Steps:

@@ -34,15 +34,14 @@ def cpu_tile(call: Call) -> Shape:
 
 def accelerator_tile(call: Call) -> Shape:
     """All examples and heads at once: few large steps, and no loop over a sharded batch."""
-    *leading, q_len, k_len = call.shape
-    if call.stacked_at is not None and len(call.shape) > call.stacked_at:
-        leading[len(call.shape) - call.stacked_at - 1] = 1  # only one layer reads its keys
+    *leading, q_len, k_len = call.within_one_entry(call.shape)
     heads = math.prod(leading)
     if call.key_list is not None:  # each head of the grid gathers keys of its own
         queries, room = _even_split(q_len, _ACCELERATOR_SIDE), ACCELERATOR_SCORES // 8
         keys = max(room // (heads * max(queries, call.q.shape[-1] // leading[-1])), 1)
         return (*leading, queries, min(keys, call.key_count))
-    if q_len <= FEW_QUERIES and (call.mask is not None or call.keys.is_quantized):
+    decodes = q_len <= FEW_QUERIES and (call.mask is not None or call.keys.is_quantized)
+    if decodes or call.keys.entries_differ:
         return (*leading, q_len, _even_split(k_len, _decoding_keys(call, heads)))
     if suits_strips(call):
         side = max(math.ceil(q_len / STRIPS), _SMALLEST_SIDE)
@@ -60,9 +59,10 @@ def accelerator_tile(call: Call) -> Shape:
 
 def _decoding_keys(call: Call, heads: int) -> int:
     """As many as leave a step's temporaries under a tenth of the cache."""
-    *leading, group, q_len, _ = call.shape
-    stored = sum(x.size * x.dtype.itemsize for x in (call.k, call.v)) * heads // group
-    stored //= math.prod(leading)  # of one layer, in a stack
+    *_, group, q_len, _ = call.shape
+    stored = sum(x.size * x.dtype.itemsize for x in (call.k, call.v))
+    if call.keys.entry is not None and not call.keys.entries_differ:  # one layer of a stack
+        stored //= call.k.shape[call.positions.rank]
     floats = 3 * heads * q_len  # for each key: XLA keeps up to three arrays of scores
     if not call.fused_products:  # and a copy of K or V
         floats += heads // group * max(call.k.shape[-1], call.v.shape[-1])

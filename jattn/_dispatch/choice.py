@@ -14,8 +14,10 @@ from jattn._backends.vendor import cudnn
 from jattn._backends.vendor.kernel import VendorKernel
 from jattn._backends.vendor.splash import backend as splash
 from jattn._core.checks import Shape
+from jattn._core.grid import Grid
 from jattn._engine.call import FEW_QUERIES, Backend, Call, Output
 from jattn._engine.device import Device, target
+from jattn._engine.keys import Keys
 from jattn._engine.loops.online import Tiled
 from jattn._engine.loops.visit import ACCELERATOR_SCORES
 from jattn._engine.plan.key_list import has_selected
@@ -99,6 +101,15 @@ def run(backend: Backends, call: Call) -> Output:
     return shards.on_shards(chosen.run, call, call.positions.rank)
 
 
+def copies_entry(backend: Backends, keys: Keys, grid: Grid, device: Device) -> bool:
+    """Is a layer taken out of its stack of caches, for a kernel that cannot read it in place?"""
+    if keys.is_paged or keys.entries_differ:
+        return False
+    if backend == "auto":  # beside a long prompt, the copy is cheap
+        return device.platform != "cpu" and 16 * grid.q_len >= grid.k_len
+    return any(name in backend for name in ("cudnn", "splash", "mosaic"))
+
+
 def _named(name: str) -> Backend:
     if name in KERNELS:
         return Tiled(tiled.tile_for, (KERNELS[name](),), falls_back=False)
@@ -147,7 +158,7 @@ def _one_tile_if_small(call: Call, platform: str) -> Shape:
 def _too_large_at_once(call: Call, platform: str) -> str | None:
     if call.keys.is_quantized:
         return "it would turn a whole int8 cache into floats"
-    if call.keys.is_paged or call.key_list is not None or has_selected(call):
+    if call.keys.is_indirect or call.key_list is not None or has_selected(call):
         return "it would gather whole sequences, or read keys that are not selected"
     size = math.prod(call.shape) * call.dtype.itemsize
     if platform != "cpu" and call.mask is not None:

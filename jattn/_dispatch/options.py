@@ -29,7 +29,6 @@ from jattn._dispatch import choice
 from jattn._engine.call import Call
 from jattn._engine.device import target
 from jattn._engine.keys import Keys
-from jattn._engine.sharding.shards import repeat_shared_kv_heads
 from jattn._engine.static_values import StaticValues
 from jattn.functional import widen
 from jattn.masks._kinds import Mask, Padding, as_mask, depends_on_position, intersect
@@ -122,7 +121,9 @@ class Options(struct.PyTreeNode):
         grid = grid_of(q, k, v, quantized=keys.is_quantized)
         if self.scale is None and self.array_scale is None and is_symbolic_dim(q.shape[-1]):
             return self.replace(array_scale=jnp.float32(q.shape[-1]) ** -0.5).on_grid(q, keys)
-        in_order, placed = keys.positions is None, _keys_on_grid(q, keys)
+        in_order, placed = keys.positions is None, keys.on_grid(q, grid)
+        if keys.entry is not None and choice.copies_entry(self.backend, keys, grid, target(q)):
+            placed = placed.gathered()
         kv_heads = placed.k.shape[len(grid.batch)]
         copies *= kv_heads // grid.kv_heads
         grid = replace(grid, kv_heads=kv_heads, group=grid.heads // kv_heads, copies=copies)
@@ -169,7 +170,6 @@ class Options(struct.PyTreeNode):
             precision=self.precision,
             in_order_at=(grid.q_len, grid.k_len) if in_order else None,
             all_read=reads_itself and self.bias is None and is_window(self.mask),
-            stacked_at=positions.rank if keys.stacked else None,
             capability=target(q).capability,
             with_lse=self.return_lse,
             seq_major=self.seq_major,
@@ -186,16 +186,6 @@ class Options(struct.PyTreeNode):
 
 
 KEYWORDS = tuple(inspect.signature(Options.of).parameters)[2:]
-
-
-def _keys_on_grid(q: Array, keys: Keys) -> Keys:
-    heads_axis, table = q.ndim - 3, keys.page_table
-    if table is not None:  # the batch shares the pool
-        table = jnp.clip(table, 0, keys.k.shape[1] - 1)[..., None, None, None, None, :]
-        keys = keys.map_stored(lambda x: lax.expand_dims(x, range(heads_axis)))
-    keys = repeat_shared_kv_heads(q, keys.replace(page_table=None, positions=None))
-    new_axes = range(heads_axis + 1, heads_axis + (3 if table is None else 4))
-    return keys.map_stored(lambda x: lax.expand_dims(x, new_axes)).replace(page_table=table)
 
 
 def queries_of(q: Any) -> Shape:

@@ -75,8 +75,6 @@ class Call(struct.PyTreeNode):
     seq_major: bool = struct.field(pytree_node=False, default=False)
     # Every query reads a key and every key is read, so no NaN needs to be kept out.
     all_read: bool = struct.field(pytree_node=False, default=False)
-    # The grid's rank, if `vmap` is to add an axis of layers, of which only one reads any keys.
-    stacked_at: int | None = struct.field(pytree_node=False, default=None)
     fused_products: bool = struct.field(pytree_node=False, default=False)  # see decode_products.py
     capability: float | None = struct.field(pytree_node=False, default=None)  # of an NVIDIA GPU
     constants: StaticValues = struct.field(pytree_node=False, default=StaticValues())
@@ -130,6 +128,24 @@ class Call(struct.PyTreeNode):
         wide = any(x.dtype == jnp.float64 for x in (self.q, self.k, self.v))
         return jnp.dtype(jnp.float64 if wide else jnp.float32)
 
+    def keys_with_entries_first(self) -> Keys:
+        """As they lie in memory. This retraces `Keys.on_grid` exactly, so that XLA cancels both."""
+        rank = self.positions.rank
+
+        def move(x: Array) -> Array:
+            if self.key_list is None:
+                return jnp.moveaxis(x, rank, 0)
+            # A list has added an axis to the grid since.
+            return jnp.expand_dims(jnp.moveaxis(x.squeeze(rank - 2), rank - 1, 0), rank - 1)
+
+        return self.keys if self.keys.entry is None else self.keys.map_stored(move)
+
+    def within_one_entry(self, tile: Shape) -> Shape:
+        """The tile, less the examples that read other entries of the keys."""
+        if (entry := self.keys.entry) is None:
+            return tile
+        return tuple(1 if n > 1 else size for n, size in zip(entry.shape, tile, strict=True))
+
     def for_platform(self, platform: str, exported: bool) -> "Call":
         """An accelerator multiplies half precision as it is, and adds in float32."""
         is_algorithm = isinstance(self.precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
@@ -157,8 +173,8 @@ class Call(struct.PyTreeNode):
     def allowed(self) -> Array | None:
         return None if (mask := self.readable()) is None else mask.allows(self.positions)
 
-    def without_pages(self) -> "Call":
-        return self.replace(keys=self.keys.without_pages())
+    def with_gathered_keys(self) -> "Call":
+        return self.replace(keys=self.keys.gathered())
 
     def zero_unread(self, allowed: Array | None) -> "Call":
         """Zero the keys that no query reads and the queries that read none, as 0 * NaN is NaN."""

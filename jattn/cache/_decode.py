@@ -21,7 +21,7 @@ from jattn.cache import _edits, _int8, _masks, _pages
 from jattn.cache._cache import KVCache
 from jattn.cache._calibration import calibrate
 from jattn.cache._checks import head_sizes
-from jattn.cache._slots import Ring, count_from, is_layer, with_layer
+from jattn.cache._slots import Ring, count_from, with_layer
 from jattn.cache._step import Step, check_slots_are_positions
 from jattn.masks._kinds import Lengths, intersect
 
@@ -207,17 +207,12 @@ def _attend(
     if layer is None:
         own = reading(contents, readable)
         return attend(*own), own
-    own, layers = reading(step.select_layer(contents), readable), len(cache.lengths)
-    if layers * math.prod(q.shape[:-1]) > math.prod(cache.k.shape[1:-1]):
-        return attend(*own), own  # so many queries that a set for each layer outweighs the copy
-
-    # Taking a layer out of the stack copies it. So attend to all, and let the others read no key.
-    def in_stack(contents: dict[str, Array], readable: Array) -> Any:
-        _, keys, each = reading(contents, readable)
-        return attend(q, keys.replace(stacked=True), each)
-
-    by_layer = jnp.where(is_layer(layer, cache.lengths.shape), readable[None], 0)
-    return step.select_layer(jax.vmap(in_stack)(contents, by_layer)), own
+    own = reading(step.select_layer(contents), readable)
+    if cache._is_paged and start.ndim > 1:
+        return attend(*own), own
+    stack = Keys(**contents)
+    stack = stack.replace(v=stack.k, v_scale=stack.k_scale) if cache.v.shape[-1] == 0 else stack
+    return attend(q, own[1].replace(**stack.stored, entry=layer), own[2]), own
 
 
 def _attend_int8(

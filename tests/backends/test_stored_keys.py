@@ -10,6 +10,7 @@ from jattn import masks, scores
 from jattn._backends.native import backend as native_backend
 from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
+from jattn._dispatch.statistics import attend_with_statistics
 from jattn._engine.keys import Keys
 from jattn._engine.plan.shared_keys import fold_sharers
 from tests.support import oracle
@@ -83,3 +84,53 @@ def test_a_position_of_minus_one_is_an_empty_slot_whatever_the_mask(backend):
     keys = Keys(np.where(held, k, np.nan), np.where(held, v, np.nan), positions=positions)
     expected = oracle.attention(q, k, v, allowed=held.mT.repeat(2, 1))[0]
     oracle.assert_close(attend(q, keys, Options.of((2, 4), backend=backend)), expected)
+
+
+@pytest.mark.parametrize(
+    ("backend", "entry", "storage"),
+    [
+        ("native", [3, 0], "floats"),
+        ("native", 2, "int8"),
+        ("native", 1, "pages"),
+        ("small-tiles", [3, 0], "int8"),
+        ("wide-tiles", [1, 2], "pages"),
+        ("wide-tiles", 2, "floats"),
+        ("reference", [3, 0], "pages"),
+        ("auto", 3, "float8"),
+    ],
+    indirect=["backend"],
+    ids=str,
+)
+def test_each_example_reads_its_entry(backend, entry, storage):
+    entry, q = np.int32(entry), normal(0, 2, 6, 7, 5)
+    k, v = (normal(1, 2, 4, 2, 3, 12, 5) * 3).round()
+    own = [x[entry, [0, 1]] for x in (k, v)]
+    keys = Keys(k, v, entry=entry)
+    if storage == "pages":
+        keys = keys.map_stored(lambda x: x.swapaxes(1, 2).reshape(4, 3, 6, 4, 5)[:, :, ::-1])
+        keys = keys.replace(page_table=np.int32([[5, 4, 3], [2, 1, 0]]))
+    elif storage != "floats":
+        dtype = np.int8 if storage == "int8" else jax.numpy.float8_e4m3fn
+        halves = np.full(k.shape[:-1], 0.5, "f4")
+        keys = Keys((2 * k).astype(dtype), (2 * v).astype(dtype), halves, halves, entry=entry)
+    options = Options.of((2, 7), mask=masks.causal(), q_offset=4, backend=backend)
+    expected, gradients = oracle.attention(q, *own, allowed=np.tri(7, 12, 4, bool))
+    output, pull_back = jax.vjp(lambda q: attend(q, keys, options), q)
+    oracle.assert_close(output, expected)
+    oracle.assert_close(pull_back(q)[0], gradients(q)["q"])
+    _, found = attend_with_statistics(q, keys, options, 2, 3)
+    wanted = jattn.statistics(q, own[0], mask=masks.causal(), q_offset=4, backend="reference")
+    oracle.assert_close(found.key_mass, wanted.key_mass)
+
+
+@pytest.mark.parametrize("backend", ["native", "tiled"], indirect=True)
+@pytest.mark.parametrize("case", ["stack", "packed", "pages", "selected"])
+def test_entries_are_read_in_place(backend, case):
+    shape = {"packed": (5, 1, 3, 4000, 16), "pages": (5, 3, 500, 16, 16)}.get(case)
+    k = jax.ShapeDtypeStruct(shape or (5, 2, 3, 4000, 16), "f4")
+    table = np.zeros((2, 250), "i4") if case == "pages" else None
+    keys = Keys(k, k, page_table=table, entry=np.int32([4, 1] if case == "packed" else 1))
+    mask = masks.selected(np.zeros((2, 3, 1, 8), "i4")) if case == "selected" else masks.lengths(9)
+    options = Options.of((2, 1), mask=mask, backend=backend)
+    compiled = attend.lower(normal(0, 2, 6, 1, 16), keys, options).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * k.size / 10

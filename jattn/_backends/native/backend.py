@@ -32,7 +32,7 @@ _TAKES = Takes(
         Selected,
     ),
     modifiers=(scores.SoftCap, scores.Alibi, scores.RelativeBias, scores.FromFn, scores.Shift),
-    options=("bias", "dropout", "k_scale", "v_scale", "page_table"),
+    options=("bias", "dropout", "k_scale", "v_scale", "page_table", "entry"),
 )
 _GRADIENTS = ("q", "k", "v", "bias", "score_mod")
 # Each element of a vector is an array of its own. With more, XLA's matrix products are faster.
@@ -137,10 +137,13 @@ def _launch(
     call: Call, program: Program, given: Any, results: Any, request: Request | None = None
 ) -> dict[str | int, Array]:
     leaves, rank = jax.tree.leaves(_for_program(call)), call.positions.rank
-    stored = call.keys.stored
-    if call.keys.page_table is not None:  # the pool's slots take the place of the keys
-        stored = {name: lax.collapse(x, rank - 1, rank + 2) for name, x in stored.items()}
-        stored["pages"] = call.keys.page_table
+    keys, stored = call.keys, call.keys_with_entries_first().stored
+    if keys.page_table is not None:  # the pool's slots take the place of the keys
+        axis = rank - (keys.entry is None)
+        stored = {name: lax.collapse(x, axis, axis + 3) for name, x in stored.items()}
+        stored["pages"] = keys.page_table
+    if keys.entry is not None:
+        stored["entry"] = keys.entry
     given = {"q": call.q, **stored, **given}
     given |= enumerate(each.evaluate(leaves) for each in program.arrays)
     if call.key_list is not None:

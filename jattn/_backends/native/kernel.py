@@ -29,6 +29,7 @@ _OPERANDS = {
     "v_scale": ("1 1 stored", ("float32",)),
     "runs": ("across? down runs", ("int32",)),
     "pages": ("1 1 1 pages", ("int32",)),
+    "entry": ("1 1 1", ("int32",)),
     "list": ("1 1 1 listed", ("int32",)),
     "peak": ("group? T 1", ("float32",)),
     "total": ("group? T 1", ("float32",)),
@@ -78,10 +79,14 @@ def launch(
         top, (rows, columns), (_, width) = request.top, request.map_shape, request.block
         given = given | {"map_row": request.map_row}
     own_sizes = {"runs": runs, "top": top, "rows": rows, "columns": columns}
-    _check(call, grid, program, given | results, own_sizes)
+    # Of arrays with several entries, the kernel is told the layout of one.
+    stacked = call.keys.stored if "entry" in given else {}
+    entries = len(given["k"]) if stacked else 1
+    one_entry = {x: jax.ShapeDtypeStruct(given[x].shape[1:], given[x].dtype) for x in stacked}
+    _check(call, grid, program, given | one_entry | results, own_sizes)
     layouts = {
-        name: Layout(x.shape, rank, call.seq_major and name in _SEQ_MAJOR)
-        for name, x in (given | results).items()
+        name: Layout(x.shape, rank, call.seq_major and name in _SEQ_MAJOR and not stacked)
+        for name, x in (given | one_entry | results).items()
     }
     places = [
         (_number(name), *(each * x.dtype.itemsize for each in layouts[name].strides))
@@ -91,10 +96,10 @@ def launch(
     code = [(operations.index(name), *rest) for name, *rest in program.code]
     widths = call.k.shape[-1], call.v.shape[-1]
     sizes = (*grid, *widths, tile(call)[-3], len(program.arrays), program.registers)
-    sizes += runs, _page_size(call), *_list_sizes(call), top, rows, columns, width
+    sizes += runs, _page_size(call), *_list_sizes(call), top, rows, columns, width, entries
     types = [jax.ShapeDtypeStruct(layouts[name].squeezed, x.dtype) for name, x in results.items()]
     found = jax.ffi.ffi_call("jattn_attend", types)(
-        *(layouts[name].store(x) for name, x in given.items()),
+        *(x.squeeze() if name in stacked else layouts[name].store(x) for name, x in given.items()),
         sizes=np.array(sizes, np.int64),
         places=np.array(places, np.int64).ravel(),
         program=np.array([*itertools.chain(*program.stages, *code)], np.int32),
@@ -131,7 +136,9 @@ def _check(
     across, down, _ = Tiling(grid[-3:], tile(call)[-3:]).counts
     sizes |= {"across": across, "down": down, "1": 1, "2": 2, **own_sizes}
     sizes |= {"pages": k_len // _page_size(call), "listed": _list_sizes(call)[0]}
-    sizes["stored"] = math.prod(call.k.shape[len(grid) - 1 : -1])
+    sizes["stored"] = (
+        math.prod(call.k.shape[-3:-1]) if call.keys.is_paged else call.k.shape[len(grid) - 1]
+    )
     for name, x in arrays.items():
         if isinstance(name, str):
             axes, dtypes = _OPERANDS[name]

@@ -55,11 +55,11 @@ class Tiled:
         return finish(self.rows(call.replace(sinks=None, with_lse=False)), call)
 
     def rows(self, call: Call) -> Rows:
-        if not call.keys.is_paged:
+        if not call.keys.is_indirect:
             return self._merged_rows(call)
-        # Pages are read in place. Derivatives are rare there, and go through a copy.
+        # Pages and entries are read in place. Derivatives are rare there, and go through a copy.
         rows = jax.custom_jvp(self._merged_rows)
-        rows.defjvp(partial(jax.jvp, lambda call: self._merged_rows(call.without_pages())))
+        rows.defjvp(partial(jax.jvp, lambda call: self._merged_rows(call.with_gathered_keys())))
         return rows(call)
 
     def _merged_rows(self, call: Call) -> Rows:

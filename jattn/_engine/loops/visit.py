@@ -45,10 +45,8 @@ class Loops:
         if call.key_list is not None:  # the tiles then run along the list
             call = call.replace(key_list=call.key_list.without_repeats())
             grid = (*grid[:-1], call.key_count)
-        self.tiling, self._squeezed = (
-            Tiling(grid, tile),
-            jax.tree.map(Squeezed, call),
-        )  # to cut from
+        self.tiling = Tiling(grid, tile)
+        self._squeezed = jax.tree.map(Squeezed, call.replace(keys=call.keys_with_entries_first()))
 
     def over_tiles(self, visit: Visit[State], state: State) -> State:
         """Visit each tile that may hold a readable score, once. Tiles may differ in width."""
@@ -58,7 +56,9 @@ class Loops:
         decodes = call.fused_products and call.mask is not None and call.key_list is None
         if count == 1 and not decodes:
             return masked(tiling.tile_at(jnp.int32(0)), state)
-        if plain or call.key_list is not None:
+        # On an accelerator, a known number of steps is worth more than skipping a few of them.
+        few = self.platform != "cpu" and call.keys.entries_differ and tiling.counts[-1] == 1
+        if plain or (few and not decodes) or call.key_list is not None:
             return _repeat(count, lambda n, x: masked(tiling.tile_at(n), x), state)
         if self.platform != "cpu":
             return self._on_accelerator(masked, state)
@@ -101,23 +101,27 @@ class Loops:
             listed = Dense((block >= 0) & (slots >= 0) & (slots < self.grid[-1]))
             slots = jnp.clip(slots, 0, self.grid[-1] - 1)
             tile = replace(tile, slots=slots)
-        if call.keys.is_paged:
-            part = tile.cut(call.replace(keys=None)).replace(keys=_from_pages(call, tile, slots))
-        else:
-            part = tile.cut(call)
+        part = tile.cut(call.replace(keys=None)).replace(keys=_cut_keys(call.keys, tile, slots))
         if self._call.in_order:  # counted afresh, so that XLA keeps no array of all positions
             part = part.replace(positions=part.positions._replace(key=slots))
         mask = intersect(part.readable(), tile.fresh(), listed) if masked else None
         return visit(tile, part, None if mask is None else mask.allows(part.positions), state)
 
 
-def _from_pages(call: Call, tile: Tile, slots: Array) -> Keys:
-    keys = jax.tree.map(restore, call.keys)
+def _cut_keys(keys: Keys, tile: Tile, slots: Array) -> Keys:
+    """A tile's own keys, from arrays that have their entries first."""
+    keys = jax.tree.map(restore, keys)
+    if keys.entry is not None:
+        inner = tile.in_entry(tile.cut(keys.entry).squeeze(), len(keys.k))
+        table = None if keys.page_table is None else keys.page_table[None]
+        found = _cut_keys(keys.replace(entry=None, page_table=table), inner, slots[None])
+        return found.map_stored(lambda x: x[0])
+    if keys.page_table is None:
+        return tile.cut(keys)
     size = keys.k.shape[-2]
     pages = tile.gather(keys.page_table, 0, slots // size)
-    return keys.map_stored(lambda x: tile.gather(x, 0, pages, slots % size)).replace(
-        page_table=None
-    )
+    found = keys.map_stored(lambda x: tile.gather(x, 0, pages, slots % size))
+    return found.replace(page_table=None)
 
 
 def _repeat(count: int, step: Callable[[Array, State], State], state: State) -> State:

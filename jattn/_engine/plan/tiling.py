@@ -77,6 +77,12 @@ class Tile:
     def put(self, x: Array, part: Array) -> Array:
         return lax.dynamic_update_slice(x, part, self._window(x)[0])
 
+    def in_entry(self, entry: Array, entries: int) -> "Tile":
+        """The same tile of arrays that have one more axis in front."""
+        tiling = Tiling((entries, *self.tiling.grid), (1, *self.tiling.tile))
+        slots = None if self.slots is None else self.slots[None]
+        return Tile(tiling, [entry, *self.index], slots, self.strip_start)
+
     def along(self, axis: int) -> Array:
         """The indices that it covers along one axis of the grid, shaped like the grid."""
         grid, tile = self.tiling.grid, self.tiling.tile

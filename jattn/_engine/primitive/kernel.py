@@ -18,8 +18,7 @@ from jattn.masks._kinds import And
 
 # The fields of a call and its keys that are not options. A kernel judges `precision` in its limits.
 _ALWAYS = ("q", "keys", "k", "v", "positions", "mask", "score_mod", "scale", "precision")
-_HINTS: tuple[str, ...] = ("in_order_at", "seq_major", "all_read", "stacked", "stacked_at")
-_HINTS += ("fused_products", "capability", "constants")
+_HINTS = ("in_order_at", "seq_major", "all_read", "fused_products", "capability", "constants")
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,9 @@ class Takes:
             if given and field.name not in (*_ALWAYS, *_HINTS, *self.options):
                 return f"it takes no {field.metadata.get('public_name', field.name)}"
         names = sorted(jnp.dtype(each).name for each in self.dtypes)
-        in_int8 = call.keys.is_quantized and call.k.dtype == call.v.dtype == jnp.int8
-        for x in (call.q,) if in_int8 else (call.q, call.k, call.v):
+        if call.keys.is_quantized and not call.k.dtype == call.v.dtype == jnp.int8:
+            return f"it takes scaled keys and values in int8, not {call.k.dtype.name}"
+        for x in (call.q,) if call.keys.is_quantized else (call.q, call.k, call.v):
             if x.dtype.name not in names:
                 return f"it takes q, k and v in {' or '.join(names)}, not {x.dtype.name}"
         masks = () if call.mask is None else (x for x in call.mask.nodes() if type(x) is not And)

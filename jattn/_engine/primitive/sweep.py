@@ -114,14 +114,15 @@ class Sweep:
         elif self.no_fallback:
             raise ValueError(self.no_fallback)
         else:
-            if platform != "cpu":
+            if platform != "cpu" and self.call(arrays).keys.entry is None:
                 # XLA would otherwise keep the forward pass's scores for the backward pass, which
-                # takes quadratic memory, and write scalars out as whole tiles.
+                # takes quadratic memory, and write scalars out as whole tiles. Entries have no
+                # backward pass, and the barrier would make XLA copy them.
                 arrays = jax.lax.optimization_barrier(arrays)
             call = self.call(arrays).for_platform(platform, self.exported)
             # Under vmap, a tangent or cotangent may have batch axes that the call lacks.
             q = jax.ShapeDtypeStruct((*grid[:-1], *call.q.shape[-2:]), call.q.dtype)
-            tile = self.tile(call.replace(q=q), platform)
+            tile = call.within_one_entry(self.tile(call.replace(q=q), platform))
             values = self.loop(Loops(call, grid, tile, platform), arrays)
         pairs = zip(values, self.results, strict=True)
         return [sum_to(x, result.shape(grid)).astype(result.dtype) for x, result in pairs]

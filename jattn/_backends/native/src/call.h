@@ -1,6 +1,7 @@
 // One call of the kernel: its sizes, where its arrays lie, its program, and the threads it may use.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <vector>
@@ -18,7 +19,7 @@ enum class Type { Float32, BFloat16, Float16, Int8, Bool };
 // kNames on come the arrays that the program reads, and then those that it adds gradients to.
 // clang-format off
 enum Name {
-  Q, K, V, KScale, VScale, Runs, Pages, List, Peak, Total, Out, DTotal, DQ, DK, DV, Visits,
+  Q, K, V, KScale, VScale, Runs, Pages, Entry, List, Peak, Total, Out, DTotal, DQ, DK, DV, Visits,
   MapRow, Entropy, TopScores, TopKeys, KeyMass, WeightMap, kNames
 };
 // clang-format on
@@ -73,6 +74,7 @@ struct Call {
   Index members = 1;  // how many heads of a group share a tile
   Index runs = 1;     // in a row of the plan
   Index page_size = 1, list_length = 0, list_block = 1;
+  Index entries = 1;  // along the first axis of K, V and their scales, if there is an Entry
   Index top = 0, map_rows = 0, map_columns = 0, keys_per_column = 0;  // for statistics
   float scale = 1;
   Program program;
@@ -109,6 +111,11 @@ class Head {
       for (size_t i = 0; i < start_.size(); ++i) {
         if (start_[i]) start_[i] += at * call[i].outer[axis];
       }
+    }
+    if (!call.has(Entry)) return;
+    const Index entry = std::clamp<Index>(*get<int32_t>(Entry), 0, call.entries - 1);
+    for (Name name : {K, V, KScale, VScale}) {
+      if (start_[name]) start_[name] += entry * (call[name].bytes / call.entries);
     }
   }
 

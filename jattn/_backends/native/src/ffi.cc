@@ -65,14 +65,15 @@ void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
 // kernel.py has checked the shapes and types, and describes them in two lists of numbers:
 //   sizes:  the grid, then d, dv, members, the program's arrays, its registers, the runs in a row
 //           of the plan, the size of a page, the length and block size of a list of keys, and for
-//           statistics `top`, the map's rows and columns, and the keys in a column
+//           statistics `top`, the map's rows and columns, and the keys in a column; then
+//           the number of entries
 //   places: for each argument and result, its name and its strides along the grid
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> places,
                   ffi::Span<const int32_t> program, float scale,
                   std::string_view instruction_set) try {
   Call call;
-  const size_t rank = sizes.size() - 13;
+  const size_t rank = sizes.size() - 14;
   const int64_t *grid = sizes.begin() + rank - 3, *place = places.begin();
   call.outer.assign(sizes.begin(), grid);
   for (Index size : call.outer) call.kv_heads *= size;
@@ -81,7 +82,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   call.runs = grid[8], call.page_size = grid[9];
   call.list_length = grid[10], call.list_block = grid[11];
   call.top = grid[12], call.map_rows = grid[13], call.map_columns = grid[14];
-  call.keys_per_column = grid[15];
+  call.keys_per_column = grid[15], call.entries = grid[16];
   call.first_gradient = kNames + grid[6];
 
   call.operands.resize(call.first_gradient);
