@@ -6,6 +6,7 @@ from flax import struct
 from jax import Array, lax
 
 from jattn._core.checks import Shape
+from jattn._core.export import register_for_export
 from jattn._core.grid import Grid
 
 
@@ -31,6 +32,9 @@ class Statistics(struct.PyTreeNode):
     top_keys: Array
     top_weights: Array
     weight_map: Array
+
+
+register_for_export(Statistics)
 
 
 class Request(struct.PyTreeNode):

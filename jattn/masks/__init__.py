@@ -27,6 +27,7 @@ from jattn._core.checks import (
     check_count,
     saturated,
 )
+from jattn._core.export import register_for_export
 from jattn._core.functions.user_function import UserFunction
 from jattn.masks import _kinds as kinds
 from jattn.masks._kinds import Mask
@@ -44,6 +45,8 @@ __all__ = [
     "selected",
     "window",
 ]
+
+register_for_export(Selected, prefix="jattn.masks")
 
 
 def causal() -> Mask:

@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array, lax
 
 from jattn._core.checks import INT32_MAX, Shape, as_array, check_boolean
+from jattn._core.export import register_for_export
 from jattn._core.functions.user_function import UserFunction, type_of
 from jattn._core.grid import Grid, Positions, batch_axes
 from jattn.masks._renumber import in_order_of_appearance
@@ -327,3 +328,7 @@ def intersect(*masks: Mask | None) -> Mask | None:
         if mask is not None:
             result = mask if result is None else result & mask
     return result
+
+
+register_for_export(Dense, Padding, Lengths, Window, TracedWindow, Chunked, prefix="jattn.masks")
+register_for_export(Segments, FromFn, Not, And, Or, prefix="jattn.masks")

@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jattn._core.export import register_for_export
 from jattn._core.functions.user_function import UserFunction, type_of
 from jattn._core.grid import Grid, Positions, map_axes
 from jattn.functional import widen
@@ -159,3 +160,6 @@ class Chain(ScoreMod):
 
     def parts(self) -> tuple[ScoreMod, ...]:
         return self.modifiers
+
+
+register_for_export(SoftCap, Alibi, RelativeBias, FromFn, Chain, prefix="jattn.scores")
