@@ -206,6 +206,13 @@ def test_interleaved_sections_take_turns():
     np.testing.assert_allclose(2 * np.arctan2(out[8:], out[:8]), [1, 2, 3, 1, 2, 3, 1, 1], 1e-6)
 
 
+def test_a_section_may_be_empty():
+    positions = np.stack([POSITIONS, POSITIONS[::-1], 3 * POSITIONS], -1)
+    three = Rope("half", dims=4, sections=(1, 1, 0), interleave_sections=True)
+    two = Rope("half", dims=4, sections=(1, 1))
+    np.testing.assert_array_equal(three(X, positions), two(X, positions[..., :2]))
+
+
 def test_frequencies_of_ones_own():
     rope = Rope("interleaved", scaling=LinearScaling(2), frequencies=np.array([7.0, 0, 0.25]))
     z = (X[..., 0:6:2] + 1j * X[..., 1:6:2]) * np.exp(

@@ -81,7 +81,7 @@ class Rope:
                 f"LongRopeScaling from jattn.rope, got {self.scaling!r}."
             )
         if self.sections is not None:
-            freeze_numbers(self, "sections", kind=numbers.Integral)
+            freeze_numbers(self, "sections", kind=numbers.Integral, with_zero=True)
         if self.axial and (self.sections is None or self.scaling is not None):
             raise ValueError("Rope axial=True needs sections, and takes no scaling.")
         if self.interleave_sections:
@@ -181,7 +181,7 @@ class Rope:
     def _frequencies(self, dims: int) -> np.ndarray:
         """Radians per position for each pair, in float64."""
         runs = self.sections if self.axial and self.sections else (dims // 2,)
-        frequencies = float(self.base) ** -np.concatenate([np.arange(n) / n for n in runs])
+        frequencies = float(self.base) ** -np.concatenate([np.arange(n) / n for n in runs if n])
         frequencies = np.array(self.frequencies, float) if self.frequencies else frequencies
         frequencies[int(self.share * dims // 2) :] = 0
         if self.scaling is None or isinstance(self.scaling, LongRopeScaling):

@@ -165,7 +165,7 @@ def freeze_numbers(
         problem = f"{type(options).__name__} {field} must list positive {what}, got {given!r}."
         if not isinstance(values, list) or not all(isinstance(each, kind) for each in values):
             raise TypeError(problem)
-        if not values or not all(
+        if not any(values) or not all(
             0 < each < math.inf or (with_zero and not each) for each in values
         ):
             raise ValueError(problem)
