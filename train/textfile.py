@@ -1,7 +1,7 @@
 """Reads text the same way whichever editor or system saved it."""
 
-import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +9,6 @@ from pathlib import Path
 from train.errors import TrainError
 
 _CHUNK = 1 << 20
-# UTF-32 comes first because its little-endian mark starts with UTF-16's.
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    b"": "utf-8-sig",
-}
 
 
 def read_chunks(path: Path, zero_padded: bool = False) -> Iterator[str]:
@@ -26,9 +18,9 @@ def read_chunks(path: Path, zero_padded: bool = False) -> Iterator[str]:
     `zero_padded` allows NUL bytes at the end, which a power cut can leave after an append.
     """
     with path.open("rb") as file:
-        start = file.peek(4)
-        encoding = next(name for mark, name in _ENCODING_BY_MARK.items() if start.startswith(mark))
-        if encoding == "utf-8-sig" and b"\0" in (start.rstrip(b"\0") if zero_padded else start):
+        start = file.peek(4).rstrip(b"\0") if zero_padded else file.peek(4)
+        encoding = json.detect_encoding(start)  # it names these two only after a byte-order mark
+        if encoding not in ("utf-16", "utf-32") and b"\0" in start:
             raise TrainError(
                 f"{path} has NUL bytes, so it is binary, compressed, or UTF-16 with no "
                 "byte-order mark. Save it as UTF-8 text."

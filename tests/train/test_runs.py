@@ -53,12 +53,15 @@ def test_nothing_is_overwritten(refusal, tiny, saved, tmp_path):
     assert contents(tmp_path) == before and not (tmp_path / ".lock").exists()
 
 
-def test_a_file_system_that_cannot_lock_still_trains(command, saved, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS], ids=errno.errorcode.get)
+def test_a_killed_run_resumes_on_a_file_system_that_cannot_lock(command, saved, monkeypatch, code):
     def refuse(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", refuse)
-    assert command("--resume", "--workdir", saved).status == 0
+    with RunFolder(saved).locked():
+        shutil.copytree(saved, "as a kill leaves it")
+    assert command("--resume", "--workdir", "as a kill leaves it").status == 0
 
 
 def test_a_signal_saves_first(command, tiny, unbroken, metrics, monkeypatch, tmp_path):
@@ -229,7 +232,7 @@ def test_a_later_format_is_refused(refusal, saved):
     assert "format_version 3" in refusal("--resume", "--workdir", saved)
 
 
-@pytest.mark.parametrize("release", ["1bca73d", "e0e68d9"])
+@pytest.mark.parametrize("release", ["1bca73d", "e0e68d9", "4650772"])
 def test_a_released_run_resumes_to_the_releases_metrics(command, metrics, tmp_path, release):
     """Each fixture is that release's unbroken run, with only the checkpoint of step 2 kept.
 

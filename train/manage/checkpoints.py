@@ -114,7 +114,7 @@ def _manager(folder: Path, writing: bool = False) -> Iterator[ocp.CheckpointMana
     index = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=KEPT,
+        preservation_policy=ocp.checkpoint_managers.LatestN(KEPT),
         create=False,
         cleanup_tmp_directories=writing,
         enable_async_checkpointing=False,
@@ -123,11 +123,13 @@ def _manager(folder: Path, writing: bool = False) -> Iterator[ocp.CheckpointMana
     )
     # With OCDBT, Orbax silently writes an unreadable checkpoint if the path has [brackets].
     handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone, use_ocdbt=False)
+    handlers = ocp.handlers.create_default_handler_registry(default=handler)
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # it logs tracebacks of what it raises
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
-        with ocp.CheckpointManager(folder.resolve(), options=options, item_handlers=handler) as it:
-            yield it
+        path = folder.resolve()
+        with ocp.CheckpointManager(path, options=options, handler_registry=handlers) as manager:
+            yield manager
     except Exception:
         time.sleep(0.5)  # Transfers in flight outlive a failure, and each ends in a traceback.
         raise

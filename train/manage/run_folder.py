@@ -75,7 +75,8 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second command out. The system frees the lock however this one ends."""
-        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        # A soft lock is only a file, which would outlive a killed run and keep --resume out.
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False, fallback_to_soft=False)
         # Some network file systems cannot lock.
         with contextlib.suppress(OSError, NotImplementedError):
             try:
