@@ -12,7 +12,7 @@ import jax
 
 _SOURCES = Path(__file__).with_name("src")
 _FILE = "jattn/_backends/native/libjattn.so"
-_HANDLERS = ("jattn_attend", "jattn_store")
+_HANDLERS = ("jattn_attend", "jattn_linear", "jattn_store")
 _REINSTALL = "reinstall jattn with `pip install --force-reinstall --no-deps --no-cache-dir"
 _REBUILD = f"where g++ or clang++ is installed, {_REINSTALL} -v`, which shows why a build fails"
 

@@ -1,0 +1,154 @@
+"""`LinearAttention`'s methods, written once for linen and NNX: project, mix, project back."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jattn._core.checks import Shape, check_count
+from jattn._core.qwix import without_qwix
+from jattn._dispatch.options import _as_precision as as_precision
+from jattn._engine.sharding import shards
+from jattn._layer.parameters import Params, cache_dtype, compute_dtype
+from jattn._layer.projection import split_heads_as
+from jattn._linear import decoding
+from jattn._linear.attention import check_backend
+from jattn._linear.block import CONVOLVED, GATES, Block, Choices, Inputs
+from jattn._linear.cache import LinearCache
+from jattn._linear.decoding import Step
+from jattn._linear.explicit import as_if_automatic
+from jattn._linear.masking import Masking
+from jattn._linear.operands import state_type
+from jattn._linear.settings import LinearSettings
+
+
+@jax.tree_util.register_static  # for linen's `tabulate`
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinearLayer:
+    """A Flax layer's parts, for the length of one call."""
+
+    settings: LinearSettings
+    expected: Params  # the shapes that the settings call for
+    params: Params  # without those of a projection that the user has replaced
+    projections: Mapping[str, Callable[..., Array]]
+
+    def call(self, x: Array, mask: Any, out_sharding: Any) -> Array:
+        masking = Masking.of(mask, x.shape[:-2], x.shape[-2])
+        block, inputs, gate = self._project(x, masking)
+        return self._out(_call(block, inputs, gate, masking), out_sharding)
+
+    def decode(
+        self, x: Array, cache: Any, lengths: Any, layer: Any, example_ids: Any, out_sharding: Any
+    ) -> tuple[Array, LinearCache]:
+        self._check_cache(cache, compute_dtype(self.settings, self.params, x))
+        step = Step.of(cache, x.shape[:-1], lengths, layer, example_ids)
+        block, inputs, gate = self._project(x, step)
+        heads, cache = _decode(block, inputs, gate, cache, step)
+        return self._out(heads, out_sharding), cache
+
+    def init_cache(self, batch: int | Shape, dtype: DTypeLike | None, rewind: int) -> LinearCache:
+        batch = batch if isinstance(batch, tuple) else (batch,)
+        for size in batch:
+            if not jax.export.is_symbolic_dim(size):
+                check_count("batch", size, minimum=0)
+        check_count("rewind", rewind, minimum=0)
+        dtype = cache_dtype(self.settings) if dtype is None else dtype
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"dtype must be a floating type, got {jnp.dtype(dtype)}.")
+
+        def zeros(name: str, shape: Shape) -> Array:
+            source, axis = ("value", len(batch)) if name == "state" else (name, len(batch) + 1)
+            empty = jnp.zeros((*batch, *shape), state_type(jnp.dtype(dtype)))
+            return split_heads_as(self.params.get(source, {}).get("kernel"), empty, axis)  # type: ignore[no-any-return]
+
+        inputs = {name: zeros(name, shape) for name, shape in self._cache_sizes(rewind).items()}
+        counts = (jnp.zeros(batch, each) for each in (jnp.int32, jnp.int32, bool))
+        return LinearCache(inputs.pop("state"), inputs, *counts)
+
+    def _cache_sizes(self, rewind: int) -> dict[str, Shape]:
+        """For one example. Orbax cannot save an empty array, so there is none."""
+        counts = dict.fromkeys(CONVOLVED, rewind + self.settings.conv_size - 1)
+        counts |= dict.fromkeys(GATES, rewind)
+        sizes = {name: (n, *self._heads_of(name)) for name, n in counts.items() if n}
+        (heads, d_v), (_, d_k) = self._heads_of("value"), self._heads_of("key")
+        return {"state": (heads, d_k, d_v), **sizes}
+
+    def _heads_of(self, projection: str) -> Shape:
+        return self.expected[projection]["kernel"].shape[1:]  # type: ignore[no-any-return]
+
+    def _check_cache(self, cache: Any, dtype: DTypeLike) -> None:
+        if not isinstance(cache, LinearCache):
+            raise TypeError(
+                f"cache must come from this layer's init_cache, got {type(cache).__name__}."
+            )
+        if cache._sizes != (sizes := self._cache_sizes(cache._most_rewound)):
+            raise ValueError(
+                f"The cache holds {cache._sizes} for each example, but this layer needs {sizes}. "
+                "Make it with this layer's init_cache."
+            )
+        if cache.state.dtype != (wanted := jnp.dtype(state_type(dtype, cache.state.dtype))):
+            raise TypeError(
+                f"The cache is of {cache.state.dtype}, and this call needs {wanted}. Make it with "
+                f"init_cache(dtype=jnp.{wanted})."
+            )
+
+    def _project(self, x: Array, tokens: Masking | Step) -> tuple[Block, Inputs, Array]:
+        settings, params = self.settings, self.params
+        dtype = jnp.dtype(compute_dtype(settings, params, x))
+        x = _without_padding(x, tokens, dtype)
+
+        def project(name: str, x: Array) -> Array:
+            if f"{name}_down" in self.expected:
+                x = project(f"{name}_down", x)[..., 0, :]
+            y = self.projections[name](x)
+            if y.shape != (shape := (*x.shape[:-1], *self._heads_of(name))):
+                raise ValueError(f"The {name} projection must give shape {shape}, got {y.shape}.")
+            return y
+
+        choices = Choices(
+            *(float(settings.max_beta), settings.gate_activation, float(settings.norm_epsilon)),
+            *(dtype, as_precision(settings.precision), check_backend(settings.backend)),
+        )
+        taps = {name: params[f"{name}_conv"] for name in CONVOLVED}
+        block = Block(
+            taps, params["A_log"], params["dt_bias"], params["out_norm"]["scale"], choices
+        )
+        return block, {name: project(name, x) for name in (*CONVOLVED, *GATES)}, project("gate", x)
+
+    def _out(self, heads: Array, out_sharding: Any) -> Array:
+        if out_sharding is None:  # a user's own module need not know the keyword
+            return self.projections["out"](heads)
+        return self.projections["out"](heads, out_sharding=out_sharding)
+
+
+@partial(jax.jit, static_argnums=2, inline=True)
+def _without_padding(x: Array, tokens: Masking | Step, dtype: DTypeLike) -> Array:
+    """Zeros in its place, as a NaN there would reach the projections' gradients."""
+    with shards.on_mesh_of((x, tokens)):
+        valid = tokens.real_tokens(x.shape[-2])
+        x = x if valid is None else jnp.where(shards.replicate(valid)[..., None], x, 0)
+        return x.astype(dtype)
+
+
+@without_qwix
+@partial(jax.jit, inline=True)
+def _call(block: Block, inputs: Inputs, gate: Array, masking: Masking) -> Array:
+    def mix(block: Block, inputs: Inputs, gate: Array, masking: Masking) -> Array:
+        valid = masking.real_tokens(gate.shape[-3])
+        heads = block.call(inputs, gate, valid, masking.starts(valid), holes=bool(masking.valid))
+        return masking.nan_if_refused(heads)
+
+    return as_if_automatic(mix, gate)(block, inputs, gate, masking)  # type: ignore[no-any-return]
+
+
+@without_qwix
+@partial(jax.jit, inline=True)
+def _decode(
+    block: Block, inputs: Inputs, gate: Array, cache: LinearCache, step: Step
+) -> tuple[Array, LinearCache]:
+    return as_if_automatic(decoding.decode, (gate, cache))(block, inputs, gate, cache, step)  # type: ignore[no-any-return]

@@ -1,0 +1,133 @@
+"""Both passes in plain JAX, as loops over spans of a few chunks, whose trip counts are static.
+
+Left to itself, JAX would save every chunk's products for the backward pass. Here that pass first
+finds the state before each span, and then differentiates one span at a time, from the last.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jattn._core.nan import nan_where
+from jattn._core.varying import match_varying_axes
+from jattn._linear import chunks, reference
+from jattn._linear.operands import Arithmetic, Pair, Tokens
+
+CHUNK = 64
+CHUNK_BY_FEATURE = 32  # a decay for each feature costs a product for each halving of the chunk
+# More chunks at once keep an accelerator busier, but a span must stay a small part of the whole.
+MOST_CHUNKS, LEAST_SPANS = 8, 32
+
+
+class Spans(NamedTuple):
+    seq: int
+    chunk: int
+    length: int
+
+    @classmethod
+    def of(cls, tokens: Tokens) -> "Spans":
+        by_feature = tokens.log_decay is not None and tokens.log_decay.shape[-1] > 1
+        chunk = min(CHUNK_BY_FEATURE if by_feature else CHUNK, 1 << tokens.seq.bit_length() - 1)
+        count = min(MOST_CHUNKS, max(1, tokens.seq // (chunk * LEAST_SPANS)))
+        return cls(tokens.seq, chunk, chunk * count)
+
+    def numbers(self) -> Array:
+        return jnp.arange(-(-self.seq // self.length), dtype=jnp.int32)
+
+    def cut(self, arrays: Any, n: Array) -> Any:
+        return jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, self._first(n), self.length, -2), arrays
+        )
+
+    def tokens(self, tokens: Tokens, n: Array) -> Tokens:
+        """The last span moves back to end with the sequence. What it repeats counts as padding."""
+        span = self.cut(tokens, n)
+        if self.seq % self.length == 0:
+            return span
+        new = self._is_new(n, span.q.ndim)
+        valid = new if span.valid is None else span.valid & new
+        return span._replace(valid=valid, starts=None if span.starts is None else span.starts & new)
+
+    def paste(self, whole: Array, part: Array, n: Array) -> Array:
+        if self.seq % self.length:
+            part = jnp.where(self._is_new(n, part.ndim), part, self.cut(whole, n))
+        return lax.dynamic_update_slice_in_dim(whole, part, self._first(n), -2)
+
+    def _first(self, n: Array) -> Array:
+        return jnp.minimum(n * self.length, self.seq - self.length)
+
+    def _is_new(self, n: Array, rank: int) -> Array:
+        index = lax.broadcasted_iota(jnp.int32, (*[1] * (rank - 2), self.length, 1), rank - 2)
+        return self._first(n) + index >= n * self.length
+
+
+def forward(tokens: Tokens, state: Array, how: Arithmetic) -> Pair:
+    if tokens.seq == 1:
+        return reference.forward(tokens, state, how)
+    spans = Spans.of(tokens)
+
+    def step(carry: Pair, n: Array) -> tuple[Pair, None]:
+        part, state = chunks.attend(spans.tokens(tokens, n), carry[1], how, spans.chunk)
+        return (spans.paste(carry[0], part, n), state), None
+
+    output = match_varying_axes(jnp.zeros(tokens.output_shape, tokens.q.dtype), state)
+    return lax.scan(step, (output, state), spans.numbers())[0]
+
+
+def backward(
+    tokens: Tokens, state: Array, cotangents: Pair, how: Arithmetic
+) -> tuple[Tokens, Array]:
+    """The gradients of the floating arrays, and of the first state."""
+    if tokens.seq == 1:
+        pull = jax.vjp(lambda x, s: forward(tokens.with_floats(x), s, how), tokens.floats(), state)
+        return pull[1](cotangents)  # type: ignore[no-any-return]
+    spans, (d_output, d_state) = Spans.of(tokens), cotangents
+
+    def advance(state: Array, n: Array) -> Pair:
+        return chunks.attend(spans.tokens(tokens, n), state, how, spans.chunk)[1], state
+
+    def step(carry: Any, at: Pair) -> tuple[Any, None]:
+        (gradients, d_state), (n, state) = carry, at
+        span = spans.tokens(tokens, n)
+        parts, d_state = _pull_back(span, state, (spans.cut(d_output, n), d_state), how, spans)
+        return (jax.tree.map(lambda x, y: spans.paste(x, y, n), gradients, parts), d_state), None
+
+    _, states = lax.scan(advance, state, spans.numbers())
+    gradients = match_varying_axes(jax.tree.map(jnp.zeros_like, tokens.floats()), state)
+    return lax.scan(step, (gradients, d_state), (spans.numbers(), states), reverse=True)[0]  # type: ignore[no-any-return]
+
+
+def _pull_back(
+    span: Tokens, state: Array, cotangents: Pair, how: Arithmetic, spans: Spans
+) -> tuple[Tokens, Array]:
+    """One span's gradients. A cotangent that is not finite spoils its own segment's, up to it."""
+    d_output, d_state = cotangents
+    bad = _any_to(~jnp.isfinite(d_output).all(-1, keepdims=True), state)
+    bad = bad if span.valid is None else bad & span.valid
+    state_is_bad = ~jnp.isfinite(d_state).all((-2, -1), keepdims=True)
+
+    def attend(floats: Tokens, state: Array) -> Pair:
+        return chunks.attend(span.with_floats(floats), state, how, spans.chunk)
+
+    finite = jnp.where(bad, 0, d_output), jnp.where(state_is_bad, 0, d_state)
+    gradients, d_state = jax.vjp(attend, span.floats(), state)[1](finite)
+
+    # Backward in time, a segment begins after each start. One more entry stands for the state.
+    def backward_in_time(flags: Array, before: int) -> Array:
+        widths = [(0, 0)] * (flags.ndim - 2) + [(before, 1 - before), (0, 0)]
+        return jnp.flip(jnp.pad(flags, widths), -2)
+
+    ends = None if span.starts is None else backward_in_time(span.starts, before=0)
+    spoiled = chunks.since_in_segment(backward_in_time(bad, before=1), ends, state_is_bad)
+    of_state, spoiled = jnp.split(jnp.flip(spoiled, -2), [1], -2)
+    spoiled = spoiled if span.valid is None else spoiled & span.valid
+
+    gradients = jax.tree.map(lambda x: nan_where(_any_to(spoiled, x), x), gradients)
+    return gradients, nan_where(of_state, d_state)
+
+
+def _any_to(flags: Array, x: Array) -> Array:
+    """One flag for a group of heads that shares x."""
+    return flags.any(-3, keepdims=True) if x.shape[-3] == 1 else flags
