@@ -13,8 +13,9 @@ except Exception as error:  # it uses private parts of JAX, so a new JAX can bre
     ) from error
 
 from jattn.nnx._latent import LatentAttention
+from jattn.nnx._linear import LinearAttention
 from jattn.nnx._multi_head import MultiHeadAttention
 from jattn.nnx._submodules import Projection as Projection  # pickles name these two here
 from jattn.nnx._submodules import _Group as _Group
 
-__all__ = ["LatentAttention", "MultiHeadAttention"]
+__all__ = ["LatentAttention", "LinearAttention", "MultiHeadAttention"]
