@@ -18,9 +18,9 @@ pytest_plugins = ["tests.support.completeness", "tests.support.sampling"]
 # The suite's time goes into compiling small programs that run once.
 if not os.environ.get("JATTN_OPTIMIZE"):
     jax.config.update("jax_disable_most_optimizations", True)
-    if jax.__version_info__ < (0, 11):  # compiles three times as fast; later releases lack the flag
-        flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+    if jax.__version_info__ < (0, 11):  # over three times as fast; later releases lack the first
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 gc.set_threshold(100_000)  # tracing makes many short-lived objects
 # A program found in this cache still counts for the `compilations` fixture.
 if jax.config.jax_compilation_cache_dir is None:
