@@ -1,5 +1,6 @@
 """Keys that a model chooses, a prefix that a batch shares, and masks given as a bias."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,8 +52,69 @@ def selected(bench: Bench) -> Races:
         yield from race_both_modes(bench, label, entries)
 
 
+def _beside_an_array(case: Case, count: int, causal: bool) -> list[list[Contender]]:
+    length = case.shape[2]
+    draws = np.random.default_rng(0).random((1, case.keys[0], length, length), np.float32)
+    draws += ~np.tri(length, dtype=bool) if causal else 0
+    indices = np.argpartition(draws, count - 1)[..., :count].astype(np.int32)
+    flags = np.zeros(draws.shape, bool)
+    np.put_along_axis(flags, indices, True, -1)
+    flags &= draws < 1
+
+    def listed(indices: jax.Array) -> dict[str, Any]:
+        mask = masks.selected(indices)
+        return {"mask": mask & masks.causal() if causal else mask}
+
+    array = both_modes("boolean array", case, lambda flags: {"mask": flags}, flags)
+    contenders = both_modes("selected", case, listed, indices)
+    return [array, contenders]
+
+
+def long_lists(bench: Bench) -> Races:
+    """`masks.selected` with many single keys, beside the same mask as a boolean array"""
+    cases = [(4096, 1024, group, False) for group in (1, 2, 8)]
+    cases += [(4096, 1024, 4, True), (3001, 190, 1, False), (3001, 700, 7, True)]
+    for length, count, group, causal in cases:
+        short = bench.length(length)
+        case = Case((1, group, short, 64), keys=(1, short))
+        entries = _beside_an_array(case, max(count * short // length, 1), causal)
+        label = f"{count} of {length} keys, {group} heads{', causal' * causal}"
+        yield from race_both_modes(bench, label, entries)
+
+
 def _folded_by_hand(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return jattn.attention(q.swapaxes(0, 2), k, v).swapaxes(0, 2)
+
+
+def _plain_indexer(q: jax.Array, k: jax.Array, weights: jax.Array, top: int) -> jax.Array:
+    """For queries that are the last tokens."""
+    products = jnp.einsum("bhqd,bkd->bhqk", q, k[:, 0])
+    scores = (weights[..., None] * jax.nn.relu(products)).sum(1, keepdims=True)
+    causal = jnp.tri(*scores.shape[-2:], k.shape[2] - q.shape[2], dtype=bool)
+    best, keys = jax.lax.top_k(jnp.where(causal, scores, -jnp.inf), top)
+    return jnp.where(best == -jnp.inf, -1, keys)
+
+
+def indexer(bench: Bench) -> Races:
+    """`select_keys` with a causal mask, beside the same steps in plain JAX"""
+    sizes = [
+        (1, 32, 4096, 4096, 128, 2048),
+        (2, 7, 3001, 3001, 72, 100),
+        (8, 64, 1, 32768, 128, 2048),
+    ]
+    for batch, heads, q_len, k_len, width, top in sizes:
+        q_len, k_len, top = map(bench.length, (q_len, k_len, top))
+        shapes = (batch, heads, q_len, width), (batch, 1, k_len, width), (batch, heads, q_len)
+        # With whole numbers and a scale of 1, neither rounds, so both must give the same list.
+        rng = np.random.default_rng(0)
+        arrays = jax.device_put([rng.integers(-9, 10, x).astype(np.float32) for x in shapes])
+        options = {"top": top, "mask": masks.causal(), "q_offset": k_len - q_len, "scale": 1}
+        contenders = [
+            compiled("jattn", functools.partial(jattn.select_keys, **options), *arrays),
+            compiled("plain JAX", functools.partial(_plain_indexer, top=top), *arrays),
+        ]
+        label = f"{list(shapes[0])}, {top} of {k_len} keys"
+        yield race(label, "forward", contenders, bench.rounds, tolerance=0)
 
 
 def prefix(bench: Bench) -> Races:
@@ -76,4 +138,4 @@ def additive(bench: Bench) -> Races:
         yield from race_both_modes(bench, str(list(case.shape)), entries)
 
 
-CHOSEN_SUITES = (selected, prefix, additive)
+CHOSEN_SUITES = (selected, long_lists, indexer, prefix, additive)

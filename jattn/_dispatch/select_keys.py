@@ -8,10 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jattn._backends.native import backend as native
 from jattn._core.checks import as_array, check_count, check_floating
 from jattn._core.grid import ungroup_heads
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options, grid_of, length_of, queries_of
+from jattn._engine.device import target
 from jattn._engine.keys import Keys
 from jattn._engine.loops.selection import best_keys
 from jattn._engine.sharding import shards
@@ -70,21 +72,23 @@ def select_keys(
             f"{weights.shape}. For [..., q_len, heads], swap the last two axes."
         )
     options = Options.of(queries_of(q), length_of(k), mask=mask, q_offset=q_offset, scale=scale)
-    return _select_keys(q, k, weights, options, int(top))
+    return choose_keys(q, Keys(k, k), weights, options, int(top))
 
 
 @partial(jax.jit, static_argnums=4)
-def _select_keys(q: Array, k: Array, weights: Array, options: Options, top: int) -> Array:
-    q, k, weights, options = lax.stop_gradient((q, k, weights, options))
-    with shards.on_mesh_of((q, k, weights, options)):
-        call = options.on_grid(q.sum(-3, keepdims=True), Keys(k, k))  # for the shape of one head
+def choose_keys(q: Array, keys: Keys, weights: Array, options: Options, top: int) -> Array:
+    """`select_keys` after its checks. The keys are floats, not in pages, and may have positions."""
+    q, keys, weights, options = lax.stop_gradient((q, keys, weights, options))
+    with shards.on_mesh_of((q, keys, weights, options)):
+        call = options.on_grid(q.sum(-3, keepdims=True), keys)  # for the shape of one head
         if 0 in call.shape:
             return jnp.full((*q.shape[:-3], 1, q.shape[-2], top), -1, jnp.int32)
         # Only the scale's sign changes the order. Its size would add roundings, which break ties.
         if options.array_scale is not None:
             q *= jnp.sign(options.array_scale).astype(q.dtype)
         call = call.replace(q=_heads_last(q), scale=float(np.sign(call.scale)))
-        found = ungroup_heads(best_keys(call, _heads_last(weights[..., None]), top, {}))
+        kernel = native.select_keys if native.selects_keys(call, target(call)) else None
+        found = ungroup_heads(best_keys(call, _heads_last(weights[..., None]), top, kernel))
         for valid in options.in_range(*call.shape[-2:]):
             valid = valid.reshape(valid.shape + (1,) * (q.ndim - valid.ndim))
             found = jnp.where(valid, found, _INVALID)

@@ -42,6 +42,7 @@ class KeyList(struct.PyTreeNode):
 
     blocks: Array  # [..., 1, 1, n]; one that is out of range names nothing
     size: int = struct.field(pytree_node=False)
+    q_len: int = struct.field(pytree_node=False)  # before the queries were cut into blocks
 
     def without_repeats(self) -> "KeyList":
         blocks = jnp.sort(self.blocks, stable=False)

@@ -69,4 +69,6 @@ class Selected(Mask):
             )
 
     def in_range(self, k_len: int) -> Iterator[Array]:
-        yield ((self.indices >= -1) & (self.indices < -(-k_len // self.k_block))).all((-3, -2, -1))
+        # Comparing first would make XLA write out a flag for each index.
+        least, most = (x(self.indices, (-3, -2, -1), initial=0) for x in (jnp.min, jnp.max))
+        yield (least >= -1) & (most < max(-(-k_len // self.k_block), 1))

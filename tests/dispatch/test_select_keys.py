@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 import jattn
-from jattn import masks
+from jattn import masks, select_keys
 from jattn._backends.native import library
-from jattn._dispatch.select_keys import select_keys
 
 
 @pytest.fixture(params=["kernel", "loops"])
@@ -84,6 +83,16 @@ def test_real_scores_without_a_mask(select):
     np.testing.assert_allclose(
         np.take_along_axis(scores, found, -1), -np.sort(-scores)[..., :40], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("name", library.instruction_sets()[1:])
+def test_the_other_instruction_sets(name, monkeypatch):
+    monkeypatch.setenv("JATTN_ISA", name)
+    jax.clear_caches()
+    q, k, weights = whole_numbers((), 5, 70, 300, 19, np.float16)
+    found = select_keys(q, k, weights, top=9, mask=masks.window(150), q_offset=230)
+    allowed = np.tri(70, 300, 230, bool) & ~np.tri(70, 300, 79, bool)
+    np.testing.assert_array_equal(found, expected(q, k, weights, 9, allowed))
 
 
 def test_vmap_over_mask_arrays_and_scales_of_each_sign(select):

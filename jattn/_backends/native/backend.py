@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jattn._backends.native import kernel, library
 from jattn._backends.native.assembler import Operand, Program
+from jattn._backends.native.key_lists import QueryBlocks, gathering_pays
 from jattn._backends.native.program import Differentiated, translate
 from jattn._backends.splitter.values import Unsupported
 from jattn._core.checks import Shape
@@ -114,6 +115,18 @@ def statistics(
     return _launch(call, translate(_for_program(call)), rows, results, request)
 
 
+def selects_keys(call: Call, device: Device) -> bool:
+    """Does `select_keys` below take this call?"""
+    return not (_TAKES.refusal(call) or _limits(call, device) or _too_slow(call))
+
+
+def select_keys(call: Call, weights: Array, shape: Shape) -> Array:
+    """Stands in for the loops of `_engine/loops/selection.py`."""
+    given = {"weights": weights.astype(jnp.float32)}
+    results = {"top_keys": jax.ShapeDtypeStruct(shape, jnp.int32)}
+    return _launch(call, translate(_for_program(call)), given, results)["top_keys"]
+
+
 def visits(call: Call, rows: Rows | None = None) -> Array:
     """How many tiles the kernel enters, and how many of those it computes, by its own count.
 
@@ -146,13 +159,22 @@ def _launch(
         stored["entry"] = keys.entry
     given = {"q": call.q, **stored, **given}
     given |= enumerate(each.evaluate(leaves) for each in program.arrays)
-    if call.key_list is not None:
+    if call.key_list is None:
+        given |= _plan(call)
+    elif gathering_pays(call, kernel.SIDE):
         given["list"] = call.key_list.blocks
-    elif call.readable() is not None:
-        # No search: the kernel settles doubtful tiles itself, as it evaluates partial ones anyway.
-        ends, cover = plan_for(call, kernel.tile(call))
-        given["runs"] = ends << 2 | cover.astype(jnp.int32)
+    else:
+        given["mask_list"] = call.key_list.blocks
+        given |= _plan(jax.tree.map(QueryBlocks.of(call).join, call.replace(key_list=None)))
     return kernel.launch(call, program, given, results, request)
+
+
+def _plan(call: Call) -> dict[str, Array]:
+    """No search: the kernel settles doubtful tiles itself, as it evaluates partial ones anyway."""
+    if call.readable() is None:
+        return {}
+    ends, cover = plan_for(call, kernel.tile(call))
+    return {"runs": ends << 2 | cover.astype(jnp.int32)}
 
 
 def _differentiated(wanted: Any) -> Differentiated:

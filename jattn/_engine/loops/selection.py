@@ -1,6 +1,7 @@
 """`select_keys` in memory linear in length: a few queries at a time score and rank all keys."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -12,20 +13,28 @@ from jattn._core.squeezed import Squeezed
 from jattn._engine.call import Call
 from jattn._engine.loops.visit import ACCELERATOR_SCORES, Loops
 from jattn._engine.plan.tiling import Tile
-from jattn._engine.primitive.sweep import Arrays, PlatformKernels, Result, Sweep
+from jattn._engine.primitive.sweep import Arrays, Result, Sweep
 
 _CPU_PRODUCTS = 2**22  # in a tile: 16 MiB, which the last cache can hold
 
+CpuKernel = Callable[[Call, Array, Shape], Array]
+"""Takes the call, the weights and the result's shape."""
 
-def best_keys(call: Call, weights: Array, top: int, kernels: PlatformKernels) -> Array:
+
+def best_keys(call: Call, weights: Array, top: int, cpu_kernel: CpuKernel | None) -> Array:
     """[..., q_len, 1, top], best first.
 
     The grid has one head, so that no device gets only some terms of a score. The indexer's heads
     lie along the arrays' own axis instead: q ends in `heads * d`, and `weights` in `heads`.
     """
     arrays, tree = jax.tree.flatten(call)
-    by_query = (True,) * (call.positions.rank - 1) + (False,)
-    sweep = _SelectKeys(tree, (Result(by_query, (top,), jnp.int32),), _tile, kernels=kernels)
+
+    def on_cpu(shapes: list[Shape], *arrays: Array) -> Arrays:
+        assert cpu_kernel is not None
+        return [cpu_kernel(jax.tree.unflatten(tree, arrays[:-1]), arrays[-1], shapes[0])]
+
+    result = Result((True,) * (call.positions.rank - 1) + (False,), (top,), jnp.int32)
+    sweep = _SelectKeys(tree, (result,), _tile, kernels={"cpu": on_cpu} if cpu_kernel else {})
     return sweep(*arrays, weights)[0]
 
 

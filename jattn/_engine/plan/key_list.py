@@ -50,6 +50,23 @@ def split(call: Call) -> list[Part]:
     )
 
 
+def with_length(x: Array, axis: int, length: int, zeros: bool = False) -> Array:
+    """Cuts the queries short, or fills them up with copies of the last, which read no other keys.
+
+    XLA cancels filling and cutting only if both see the same shape, so axes of size 1 come off.
+    """
+    old = x.shape[axis]
+    if length == old:
+        return x
+    ones = [i for i, size in enumerate(x.shape) if size == 1 and i != axis]
+    x, axis = x.squeeze(ones), axis - sum(i < axis for i in ones)
+    if length < old:
+        return lax.expand_dims(lax.slice_in_dim(x, 0, length, axis=axis), ones)
+    last = lax.stop_gradient(lax.slice_in_dim(x, old - 1, old, axis=axis))
+    filler = jnp.repeat(jnp.zeros_like(last) if zeros else last, length - old, axis)
+    return lax.expand_dims(jnp.concatenate([x, filler], axis), ones)
+
+
 def _first_gatherable(mask: Mask) -> Selected | None:
     """Not one under `~`, which reads nearly all keys."""
     if type(mask) not in (And, Or):
@@ -83,15 +100,12 @@ def _gathered(call: Call, selected: Selected) -> Part:
     def regroup(x: Any, zeros: bool = False) -> Array:
         if x.shape[axis] == 1:
             return place(jnp.expand_dims(x, axis))
-        if spare := count * size - q_len:  # copies of the last query, which read no other keys
-            last = lax.slice_in_dim(x, q_len - 1, q_len, axis=axis)
-            filler = jnp.zeros_like(last) if zeros else last
-            x = jnp.concatenate([x, jnp.repeat(filler, spare, axis)], axis)
+        x = with_length(x, axis, count * size, zeros)
         return place(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]))
 
     def restore(x: Array) -> Array:
         x = x.swapaxes(axis - 1, axis) if heads_as_rows else x.squeeze(axis + 1)
-        return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, q_len, axis=axis)
+        return with_length(lax.collapse(x, axis, axis + 2), axis, q_len)
 
     assert selected.rows is not None
     if selected.sizes[0] == q_len:
@@ -99,7 +113,7 @@ def _gathered(call: Call, selected: Selected) -> Part:
     else:
         blocks = selected.of_rows(selected.rows)
     size_of_keys = min(selected.k_block, call.shape[-1])
-    key_list = KeyList(place(jnp.expand_dims(blocks, axis + 1)), size_of_keys)
+    key_list = KeyList(place(jnp.expand_dims(blocks, axis + 1)), size_of_keys, q_len)
     regrouped = jax.tree.map(regroup, call)
     return Part(
         regrouped.replace(key_list=key_list, in_order_at=None, seq_major=False), restore, regroup

@@ -33,7 +33,7 @@ class Backward : Worker {
     head_.seek(arrays, 0, owner);
     for (Index block = part; block < sharers * blocks; block += parts_) {
       if (block >= blocks) head_.seek(arrays, block / blocks, owner);
-      const Index begin = block % blocks * size, count = std::min(size, plan_.query_tiles - begin);
+      const Index begin = block % blocks * size, count = plan_.tiles_from(head_, begin, size);
       ahead_.forget_later();
       if (!plan_.in_cache) want_queries(head_, DQ, begin, begin + size);
       if (const Index next = block + parts_; next < sharers * blocks) {
@@ -47,7 +47,7 @@ class Backward : Worker {
     }
     key_tiles_.seek(head_);
     for (Index j = 0; j < plan_.key_tiles; ++j) {
-      if (!written_[j] && mine(j)) key_tiles_.describe(keys_, j), write_keys(0);
+      if (!written_[j] && mine(j)) key_tiles_.describe(keys_, j), clear_keys(), write_keys();
     }
     report_visits();
   }
@@ -55,9 +55,7 @@ class Backward : Worker {
  private:
   struct Tile : QueryTile {
     explicit Tile(const Plan& plan)
-        : q(plan.lanes, plan.call.d),
-          d_out(plan.lanes, plan.call.dv),
-          dq(plan, plan.call.d) {}
+        : q(plan.lanes, plan.call.d), d_out(plan.lanes, plan.call.dv), dq(plan, plan.call.d) {}
     QueryRows q, d_out;
     QuerySums dq;
     float peak[kTileRows], total[kTileRows], d_total[kTileRows];
@@ -88,15 +86,17 @@ class Backward : Worker {
     clear(tile.dq, tile.dq.rows);
   }
 
+  void clear_keys() { clear(dk_, keys_.count), clear(dv_, keys_.count); }
+
   void start_keys() {
-    read_keys(1), clear(dk_, keys_.count), clear(dv_, keys_.count);
+    read_keys(1), clear_keys();
     if (!call_.has(List)) return;
     // The gradients of listed keys lie scattered, so the processor cannot foresee them.
     for (Name name : {DK, DV}) ahead_.want_later(stream(head_, name, keys_));
   }
 
   void visit_keys(Index count) {
-    uint64_t read = 0;
+    bool read = false;
     for (Index i = 0; i < count; ++i) {
       Tile& tile = block_[i];
       const auto negligible = [&] {
@@ -105,31 +105,44 @@ class Backward : Worker {
                std::all_of(tile.d_total, tile.d_total + tile.rows, finite);
       };
       if (!enter(tile, negligible)) continue;
-      if (!read) start_keys();
-      read |= pieces_.read;
-      const Stored k = k_.zero_unread(pieces_);
-      for (const Piece& piece : pieces_) differentiate(tile, piece, k.from(piece.key));
+      if (!std::exchange(read, true)) start_keys();
+      const CleanRows k = pieces_.clean_keys(k_.finite);
+      const CleanRows q = pieces_.clean_queries(tile.q.finite, tile);
+      const CleanRows d_out = pieces_.clean_queries(tile.d_out.finite, tile);
+      for (const Piece& piece : pieces_) {
+        differentiate(tile, piece);
+        add_to_keys(dv_, call_.dv, weights_, tile.d_out.finite, d_out, tile, piece);
+        add_to_keys(dk_, call_.d, d_scores_, tile.q.finite, q, tile, piece);
+        add_weighted(tile.dq, d_scores_, k_.finite, k, tile, piece);
+      }
     }
-    if (read) write_keys(read);
+    if (read) write_keys();
   }
 
-  __attribute__((noinline)) void differentiate(Tile& tile, const Piece& piece, Stored k) {
-    const auto [lane, lanes, key, keys] = piece;
-    const Index rows = std::min(lanes, tile.rows - lane), d = call_.d, dv = call_.dv;
-    const Matrix weights = piece.of(weights_), d_scores = piece.of(d_scores_);
+  // Fills in the piece's weights, and the gradients of its products.
+  __attribute__((noinline)) void differentiate(Tile& tile, const Piece& piece) {
     multiply_scores(tile, tile.q, piece);
     multiply_rows(d_scores_, v_, tile.d_out, tile, piece);
-    for (int i = lane; i < lane + lanes; i += kLanes) {
+    for (int i = piece.lane; i < piece.lane + piece.lanes; i += kLanes) {
       modify_and_mask(weights_, piece.strip(i));
       if (program_.has(Factor)) through_softmax<true>(tile, piece.strip(i));
       else through_softmax<false>(tile, piece.strip(i));
       if (program_.has(Gradient)) through_modifier(piece.strip(i));
     }
-    multiply(ahead_,
-             {dv_.from(key), plain(weights), tile.d_out.rows.from(lane), keys, dv, rows, true});
-    multiply(ahead_, {dk_.from(key), plain(d_scores), tile.q.rows.from(lane), keys, d, rows, true});
-    if (plan_.narrow) return multiply_narrow<Mix>(ahead_, {d_scores, k, tile.dq, keys, d}, rows);
-    multiply(ahead_, {tile.dq.from(0, lane), transposed(k), d_scores, d, lanes, keys, true});
+  }
+
+  // Adds weights x rows to each key's sum. The rows are the queries'.
+  JATTN_INLINE void add_to_keys(Matrix sums, Index width, Matrix weights, FiniteRows& rows,
+                                const CleanRows& clean, const Tile& tile, const Piece& piece) {
+    const Left from = plain(clean.rows.from(piece.lane));
+    const Matrix right{const_cast<float*>(from.data), from.row};
+    const Index queries = std::min(piece.lanes, tile.rows - piece.lane);
+    multiply(ahead_, {sums.from(piece.key), plain(piece.of(weights)), right, piece.keys, width,
+                      queries, true});
+    if (!clean.zeroed) return;
+    pieces_.each_allowed(piece, ~uint64_t{0}, clean.zeroed, [&](int key, int lane) {
+      write_row(sums[key], rows.original(lane), width, weights[key][lane], true);
+    });
   }
 
   // Turns scores into weights, and the weights' gradient into the scores'. Both are exactly 0 where
@@ -163,14 +176,12 @@ class Backward : Worker {
     for (int j = 0; j < place.keys; ++j) store(to[j], d_products.at(j));
   }
 
-  __attribute__((noinline)) void write_keys(uint64_t read) {
+  __attribute__((noinline)) void write_keys() {
     const Index d = call_.d, dv = call_.dv, k_step = call_[DK].key / 4, v_step = call_[DV].key / 4;
     const bool add = written_[keys_.number];
     float *to_k = head_.get<float>(DK), *to_v = head_.get<float>(DV);
     for (Index n = 0, count = keys_.count; n < count; ++n) {
       const Index slot = keys_.slots[n];
-      // Its weights of 0 may have met a NaN from elsewhere.
-      if (!(read >> n & 1)) clear(dk_.from(n), 1), clear(dv_.from(n), 1);
       write_row(to_k + slot * k_step, dk_[n], d, 1, add);
       write_row(to_v + slot * v_step, dv_[n], dv, 1, add);
     }
@@ -200,8 +211,8 @@ inline void backward(const Call& call) {
   const Index owners = call.owners(), sharers = call.kv_heads / owners;
   const Index runs = SharedGradients::runs(plan, owners);
   const Index key_shares = call.has(List) ? SharedGradients::kMostKeyCopies : plan.key_tiles;
-  const Index parts = plan.parts(runs, std::min({sharers * plan.query_tiles, key_shares,
-                                                 SharedGradients::most_parts(call)}));
+  const Index parts = plan.parts(
+      runs, std::min({sharers * plan.query_tiles, key_shares, SharedGradients::most_parts(call)}));
   const Index block_tiles = plan.block_tiles(2 * (call.d + call.dv));
   const auto first_owner = [&](Index run) { return run * owners / runs; };
   SharedGradients shared(call, runs, parts);

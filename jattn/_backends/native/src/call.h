@@ -19,8 +19,8 @@ enum class Type { Float32, BFloat16, Float16, Int8, Bool };
 // kNames on come the arrays that the program reads, and then those that it adds gradients to.
 // clang-format off
 enum Name {
-  Q, K, V, KScale, VScale, Runs, Pages, Entry, List, Peak, Total, Out, DTotal, DQ, DK, DV, Visits,
-  MapRow, Entropy, TopScores, TopKeys, KeyMass, WeightMap, kNames
+  Q, K, V, KScale, VScale, Runs, Pages, Entry, List, MaskList, Weights, Peak, Total, Out, DTotal,
+  DQ, DK, DV, Visits, MapRow, Entropy, TopScores, TopKeys, KeyMass, WeightMap, kNames
 };
 // clang-format on
 
@@ -73,9 +73,14 @@ struct Call {
   Index group = 1, q_len = 0, k_len = 0, d = 0, dv = 0;
   Index members = 1;  // how many heads of a group share a tile
   Index runs = 1;     // in a row of the plan
-  Index page_size = 1, list_length = 0, list_block = 1;
+  Index page_size = 1;
+  // A list names blocks of `list_block` keys. The keys of a List are gathered: the last outer axis
+  // then counts blocks of queries, each with its own list, and the last of them may be short. A
+  // MaskList is only a mask on ordinary tiles, with a list for every `list_queries` queries.
+  Index list_length = 0, list_block = 1, list_queries = 1, last_q_len = 0;
   Index entries = 1;  // along the first axis of K, V and their scales, if there is an Entry
   Index top = 0, map_rows = 0, map_columns = 0, keys_per_column = 0;  // for statistics
+  Index index_heads = 0;                                              // for select_keys
   float scale = 1;
   Program program;
   Pool pool;
@@ -103,11 +108,13 @@ class Head {
   // `owner` counts along the axes that `owns` picks out, and `sharer` along the others.
   void seek(const Call& call, Index sharer, Index owner = 0) {
     start_.resize(call.operands.size());
+    q_len = call.q_len;
     for (size_t i = 0; i < start_.size(); ++i) start_[i] = call[i].data;
     for (size_t axis = call.outer.size(); axis-- > 0;) {
       Index& rest = call.owns(axis) ? owner : sharer;
       const Index at = rest % call.outer[axis];
       rest /= call.outer[axis];
+      if (axis + 1 == call.outer.size() && at + 1 == call.outer[axis]) q_len = call.last_q_len;
       for (size_t i = 0; i < start_.size(); ++i) {
         if (start_[i]) start_[i] += at * call[i].outer[axis];
       }
@@ -124,6 +131,8 @@ class Head {
     return reinterpret_cast<T*>(start_[name]);
   }
 
+  Index q_len = 0;
+
  private:
   std::vector<char*> start_;
 };
@@ -133,6 +142,7 @@ struct Kernel {
   void (*forward)(const Call&);
   void (*backward)(const Call&);
   void (*statistics)(const Call&);
+  void (*select_keys)(const Call&);
 };
 namespace avx512 {
 extern const Kernel kernel;

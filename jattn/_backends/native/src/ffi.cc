@@ -1,90 +1,46 @@
-// What XLA and kernel.py see: one handler for all passes, and the choice of instruction set.
-#include <algorithm>
+// What XLA and kernel.py see: one handler for all passes of the softmax kernel.
 #include <cstring>
-#include <string>
-#include <string_view>
 
-#include "call.h"
-#include "xla/ffi/api/ffi.h"
-
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
-namespace ffi = xla::ffi;
+#include "handlers.h"
 
 namespace jattn {
 namespace {
 
-struct Build {
-  std::string_view name;
-  const Kernel* kernel;
-};
-
-// The builds that this processor can run, best first.
-const std::vector<Build>& builds() {
-  static const std::vector<Build> found = [] {
-    std::vector<Build> list;
-#if defined(__x86_64__)
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      list.push_back({"avx512", &avx512::kernel});
-    }
-    if (avx2) list.push_back({"avx2", &avx2::kernel});
-#endif
-#if defined(__aarch64__)
-    list.push_back({"neon", &baseline::kernel});
-#else
-    list.push_back({"baseline", &baseline::kernel});
-#endif
-    return list;
-  }();
-  return found;
-}
-
-Type type_of(ffi::DataType type) {
-  if (type == ffi::BF16) return Type::BFloat16;
-  if (type == ffi::F16) return Type::Float16;
-  if (type == ffi::S8) return Type::Int8;
-  return type == ffi::PRED ? Type::Bool : Type::Float32;
-}
-
-// A large result is often fresh memory, and faulting it in by small pages can cost as much as
-// computing it. NumPy gives the same advice for its arrays.
-void prefer_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
-#if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kPage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(result.untyped_data());
-  const uintptr_t begin = (start + kPage - 1) & -kPage,
-                  end = (start + result.size_bytes()) & -kPage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
-
 // kernel.py has checked the shapes and types, and describes them in two lists of numbers:
-//   sizes:  the grid, then d, dv, members, the program's arrays, its registers, the runs in a row
-//           of the plan, the size of a page, the length and block size of a list of keys, and for
-//           statistics `top`, the map's rows and columns, and the keys in a column; then
-//           the number of entries
+//   sizes:  the grid's outer axes, and then the `named` sizes below
 //   places: for each argument and result, its name and its strides along the grid
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   ffi::Span<const int64_t> sizes, ffi::Span<const int64_t> places,
-                  ffi::Span<const int32_t> program, float scale,
-                  std::string_view instruction_set) try {
+                  ffi::Span<const int32_t> program, float scale, std::string_view instruction_set) {
   Call call;
-  const size_t rank = sizes.size() - 14;
-  const int64_t *grid = sizes.begin() + rank - 3, *place = places.begin();
-  call.outer.assign(sizes.begin(), grid);
+  Index arrays = 0, registers = 0;  // of the program
+  Index* const named[] = {&call.group,
+                          &call.q_len,
+                          &call.k_len,
+                          &call.d,
+                          &call.dv,
+                          &call.members,
+                          &arrays,
+                          &registers,
+                          &call.runs,
+                          &call.page_size,
+                          &call.entries,
+                          &call.index_heads,
+                          &call.list_length,
+                          &call.list_block,
+                          &call.list_queries,
+                          &call.last_q_len,
+                          &call.top,
+                          &call.map_rows,
+                          &call.map_columns,
+                          &call.keys_per_column};
+  call.outer.assign(sizes.begin(), sizes.end() - std::size(named));
+  for (size_t i = 0; i < std::size(named); ++i) *named[i] = sizes[call.outer.size() + i];
   for (Index size : call.outer) call.kv_heads *= size;
-  call.group = grid[0], call.q_len = grid[1], call.k_len = grid[2];
-  call.d = grid[3], call.dv = grid[4], call.members = grid[5];
-  call.runs = grid[8], call.page_size = grid[9];
-  call.list_length = grid[10], call.list_block = grid[11];
-  call.top = grid[12], call.map_rows = grid[13], call.map_columns = grid[14];
-  call.keys_per_column = grid[15], call.entries = grid[16];
-  call.first_gradient = kNames + grid[6];
+  call.first_gradient = kNames + arrays;
 
+  const size_t rank = call.outer.size() + 3;
+  const int64_t* place = places.begin();
   call.operands.resize(call.first_gradient);
   for (size_t i = 0; i < arguments.size() + results.size(); ++i, place += 1 + rank) {
     const bool given = i < arguments.size();
@@ -106,21 +62,17 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
   std::memcpy(stages, program.begin(), sizeof stages);
   std::copy_n(reinterpret_cast<const char*>(program.begin()) + sizeof stages,
               code.size() * sizeof(Instruction), reinterpret_cast<char*>(code.data()));
-  call.program = {code.data(), stages, static_cast<Index>(code.size()), grid[7]};
+  call.program = {code.data(), stages, static_cast<Index>(code.size()), registers};
   call.scale = scale;
-  call.pool = {std::max<Index>(1, pool.num_threads()),
-               [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+  call.pool = pool_of(pool);
   if (call.kv_heads == 0) return ffi::Error::Success();
 
-  for (const Build& build : builds()) {
-    if (!instruction_set.empty() && instruction_set != build.name) continue;
-    const auto& [forward, backward, statistics] = *build.kernel;
-    (call.has(DQ) ? backward : call.has(MapRow) ? statistics : forward)(call);
-    return ffi::Error::Success();
-  }
-  return ffi::Error::InvalidArgument("this processor cannot run " + std::string(instruction_set));
-} catch (const std::bad_alloc&) {
-  return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jattn's kernel ran out of memory");
+  return run_build(instruction_set, JATTN_BUILDS(kernel), [&](const Kernel& kernel) {
+    if (call.has(DQ)) kernel.backward(call);
+    else if (call.has(MapRow)) kernel.statistics(call);
+    else if (call.has(Weights)) kernel.select_keys(call);
+    else kernel.forward(call);
+  });
 }
 
 }  // namespace
@@ -141,7 +93,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jattn_attend, jattn::attend,
 
 // The name of the index-th best instruction set here, or null.
 extern "C" const char* jattn_instruction_set(int index) {
-  return size_t(index) < jattn::builds().size() ? jattn::builds()[index].name.data() : nullptr;
+  const auto& names = jattn::instruction_sets();
+  return size_t(index) < names.size() ? names[index].data() : nullptr;
 }
 
 // The operations' names in the order of their numbers, each followed by a space.

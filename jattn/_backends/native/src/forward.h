@@ -12,7 +12,7 @@ class Forward : Worker {
 
   void run(Tasks::Turn turn) {
     const Index size = block_.size(), part = turn.task % parts_, begin = seek(head_, turn.task);
-    const Index count = std::min(size, plan_.query_tiles - begin);
+    const Index count = plan_.tiles_from(head_, begin, size);
     ahead_.forget_later();
     if (turn.next != Tasks::kNone && !plan_.in_cache) {
       want_queries(head_, Out, begin, begin + size);
@@ -29,8 +29,8 @@ class Forward : Worker {
         Tile& tile = block_[i];
         if (!enter(tile, [&] { return underflows(tile, tile.q, tile.peak); })) continue;
         if (!std::exchange(read, true)) read_keys(parts_);
-        const Stored v = v_.zero_unread(pieces_);
-        for (const Piece& piece : pieces_) attend(tile, piece, v.from(piece.key));
+        const CleanRows v = pieces_.clean_keys(v_.finite);
+        for (const Piece& piece : pieces_) attend(tile, piece, v);
       }
     });
     for (Index i = 0; i < count; ++i) finish(block_[i], part);
@@ -60,7 +60,7 @@ class Forward : Worker {
     std::fill_n(tile.total, tile.lanes, 0.f);
   }
 
-  __attribute__((noinline)) void attend(Tile& tile, const Piece& piece, Stored v) {
+  __attribute__((noinline)) void attend(Tile& tile, const Piece& piece, const CleanRows& v) {
     multiply_scores(tile, tile.q, piece);
     float keep[kTileRows];
     for (int i = piece.lane; i < piece.lane + piece.lanes; i += kLanes) {
@@ -69,22 +69,13 @@ class Forward : Worker {
       if (program_.has(Factor)) reweigh(piece.strip(i));
     }
 
-    const Matrix weights = piece.of(scores_);
-    if (plan_.narrow) {
-      if (const float* scales = v_.unapplied_scales) {  // that of a key that is not read may be NaN
-        for (int j = 0; j < piece.keys; ++j) {
-          const Vec weight = load(weights[j]);
-          store(weights[j], weight == 0 ? Vec{} : weight * scales[piece.key + j]);
-        }
+    if (const float* scales = v_.unapplied_scales) {  // that of a key that is not read may be NaN
+      for (int j = piece.key; j < piece.key + piece.keys; ++j) {
+        const Vec weight = load(scores_[j]);
+        store(scores_[j], weight == 0 ? Vec{} : weight * scales[j]);
       }
-      for (int i = 0; i < tile.rows; ++i) {
-        if (keep[i] != 1) write_row(tile.out[i], tile.out[i], call_.dv, keep[i], false);
-      }
-      multiply_narrow<Mix>(ahead_, {weights, v, tile.out, piece.keys, call_.dv}, tile.rows);
-    } else {
-      multiply(ahead_, {tile.out.from(0, piece.lane), transposed(v), weights, call_.dv, piece.lanes,
-                        piece.keys, true, keep + piece.lane});
     }
+    add_weighted(tile.out, scores_, v_.finite, v, tile, piece, keep);
   }
 
   // The factor of a key that is not read may be NaN.

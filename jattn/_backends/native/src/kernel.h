@@ -9,6 +9,7 @@ namespace jattn::JATTN_NAMESPACE {
 #include "prefetch.h"
 #include "matrix.h"
 #include "narrow.h"
+#include "finite_rows.h"
 #include "plan.h"
 #include "key_tiles.h"
 #include "machine.h"
@@ -19,8 +20,9 @@ namespace jattn::JATTN_NAMESPACE {
 #include "shared.h"
 #include "backward.h"
 #include "statistics.h"
+#include "selection.h"
 
-const Kernel kernel = {forward, backward, statistics};
+const Kernel kernel = {forward, backward, statistics, select_keys};
 
 }  // namespace jattn::JATTN_NAMESPACE
 

@@ -3,7 +3,8 @@
 class KeyRows {
  public:
   KeyRows(const Plan& plan, Name name, Name scale_name, Index width, bool only_narrow)
-      : plan_(plan),
+      : finite(width),
+        plan_(plan),
         x_(plan.call[name]),
         name_(name),
         scale_name_(scale_name),
@@ -12,7 +13,6 @@ class KeyRows {
         as_stored_(plan.narrow ? width >= kLanes && (only_narrow || x_.type == Type::Float32)
                                : x_.type == Type::Float32 && x_.key <= 4 * width),
         copy_(as_stored_ && !plan.call.has(List) && !plan.call.has(Pages) ? 0 : kTileKeys, width),
-        cleaned_(plan.call.program.has(Mask) ? kTileKeys : 0, width),
         spare_row_(plan.call.program.has(Modify), width) {}
 
   __attribute__((noinline)) void read(const Head& head, const KeyTile& tile, Prefetcher& ahead) {
@@ -21,12 +21,9 @@ class KeyRows {
     const bool scaled = plan_.call.has(scale_name_);
     if (scaled) read_scales(head, tile);
     unapplied_scales = scaled && as_stored_ ? scales_ : nullptr;
-    if (as_stored_ && tile.rows.consecutive) {
-      rows_ = from.from(tile.rows.first);
-      return;
-    }
+    if (as_stored_ && tile.rows.consecutive) return finite.reset(from.from(tile.rows.first));
     const Matrix to = copy_;
-    rows_ = stored(to, as_stored_ ? from.type : Type::Float32);
+    finite.reset(stored(to, as_stored_ ? from.type : Type::Float32));
     for (Index j = 0; j < count; ++j) {
       if (plan_.narrow) ahead.keep_up(bytes);
       const char* row = from.from(tile.rows[j]).data;
@@ -46,26 +43,13 @@ class KeyRows {
     return found.value();
   }
 
-  Stored rows() const { return rows_; }
+  Stored rows() const { return finite.as_they_are(); }
 
-  // With zeros for the keys that nothing reads, since a weight of 0 would not cancel a NaN there.
-  Stored zero_unread(const Pieces& pieces) {
-    if (rows_.type == Type::Int8 || !pieces.has_gaps()) return rows_;
-    for (Index j = 0; j < kTileKeys; ++j) {
-      if (pieces.read >> j & 1) read_row(cleaned_[j], rows_.from(j).data, rows_.type, width_);
-      else clear(cleaned_.from(j), 1);
-    }
-    return stored(cleaned_, Type::Float32);
-  }
-
+  FiniteRows finite;
   // If the rows are still in int8: what each is to be multiplied by.
   const float* unapplied_scales = nullptr;
 
  private:
-  static Stored stored(Matrix m, Type type) {
-    return {reinterpret_cast<const char*>(m.data), 4 * m.pitch, type};
-  }
-
   void read_scales(const Head& head, const KeyTile& tile) {
     const char* from = head.get(scale_name_);
     const Index step = plan_.call[scale_name_].key;
@@ -84,7 +68,6 @@ class KeyRows {
   const Name name_, scale_name_;
   const Index width_;
   const bool as_stored_;  // whether products can read the rows in their own type, where they lie
-  Scratch copy_, cleaned_, spare_row_;
-  Stored rows_{};
+  Scratch copy_, spare_row_;
   float scales_[kTileKeys];
 };

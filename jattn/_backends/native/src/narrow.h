@@ -10,6 +10,9 @@ struct Stored {
   Type type;
   Stored from(Index row) const { return {data + row * stride, stride, type}; }
 };
+inline Stored stored(Matrix m, Type type = Type::Float32) {
+  return {reinterpret_cast<const char*>(m.data), 4 * m.pitch, type};
+}
 
 struct NarrowProduct {
   Matrix scores;   // [keys, queries]

@@ -2,8 +2,9 @@
 
 constexpr int kTileRows = 64, kTileKeys = 64;  // as in kernel.py's tile
 
-// As in the engine's plan.py, which has no NegligibleBias. That is a tile whose biases are all kFaintBias or
-// less, as where a mask is filled with the lowest float. It is skipped if its weights must be 0.
+// As in the engine's plan.py, which has no NegligibleBias. That is a tile whose biases are all
+// kFaintBias or less, as where a mask is filled with the lowest float. It is skipped if its weights
+// must be 0.
 enum Cover : int8_t { Empty, Partial, Full, NegligibleBias };
 constexpr float kFaintBias = -0x1p15f;  // as in program.py
 
@@ -23,6 +24,8 @@ struct QueryTile {
   Index run_start, note;
   int rows, lanes;
   int32_t position[kTileRows], member[kTileRows];
+  std::vector<uint64_t>
+      listed_by;  // with a MaskList: for each key, a bit for each lane that lists it
 };
 
 // Where an operand keeps the row of each query of a tile.
@@ -47,7 +50,8 @@ class Plan {
       : call(call),
         member_tiles(ceil_div(call.group, call.members)),
         query_tiles(member_tiles * ceil_div(call.q_len, kTileRows)),
-        keys(call.has(List) ? std::min(call.k_len, call.list_length * call.list_block) : call.k_len),
+        keys(call.has(List) ? std::min(call.k_len, call.list_length * call.list_block)
+                            : call.k_len),
         key_tiles(ceil_div(keys, kTileKeys)),
         rows(call.members * std::min<Index>(call.q_len, kTileRows)),
         lanes(whole_vectors(rows)),
@@ -55,16 +59,23 @@ class Plan {
         in_cache(call[Q].bytes + call[K].bytes + call[V].bytes < 2 << 20),
         threads(useful_threads()),
         only_run_{uint32_t(key_tiles << 2 | (call.program.has(Mask) ? Partial : Full))} {
-    if (call.has(Runs)) make_room_for_notes();
+    if (call.has(Runs) && !call.has(MaskList)) make_room_for_notes();
   }
 
   const Call& call;
   const Index member_tiles, query_tiles;
   const Index keys, key_tiles;  // the most that a query tile meets
-  const Index rows, lanes;  // of the largest tile
-  const bool narrow;        // few rows, as in decoding
-  const bool in_cache;      // so small that prefetching for the next task costs more than it saves
+  const Index rows, lanes;      // of the largest tile
+  const bool narrow;            // few rows, as in decoding
+  const bool in_cache;  // so small that prefetching for the next task costs more than it saves
   const Index threads;
+
+  // How many of the `size` query tiles from `begin` on this head has. It may be 0 or less.
+  Index tiles_from(const Head& head, Index begin, Index size) const {
+    const Index all =
+        head.q_len == call.q_len ? query_tiles : member_tiles * ceil_div(head.q_len, kTileRows);
+    return std::min(size, all - begin);
+  }
 
   // How many query tiles to take through the keys together: as many as stay in the second-level
   // cache, while every thread still gets several tasks.
@@ -96,7 +107,7 @@ class Plan {
   void describe(QueryTile& tile, const Head& head, Index index) const {
     const auto [member, position] = corner(index);
     const int members = std::min(call.members, call.group - member);
-    const int positions = std::min<Index>(kTileRows, call.q_len - position);
+    const int positions = std::min<Index>(kTileRows, head.q_len - position);
     int i = 0;
     for (int m = 0; m < members; ++m) {
       for (int p = 0; p < positions; ++p, ++i) {
@@ -106,10 +117,12 @@ class Plan {
     tile.rows = i, tile.lanes = whole_vectors(i);
     std::fill(tile.member + i, tile.member + tile.lanes, tile.member[i - 1]);
     std::fill(tile.position + i, tile.position + tile.lanes, tile.position[i - 1]);
+    if (call.has(MaskList)) mark_listed(tile, head.get<int32_t>(MaskList));
     tile.plan_row = tile.run_start = tile.note = 0, tile.run = &only_run_;
     if (!call.has(Runs)) return;
     const Operand& x = call[Runs];
-    const char* row = head.get(Runs) + member / call.members * x.group + position / kTileRows * x.query;
+    const char* row =
+        head.get(Runs) + member / call.members * x.group + position / kTileRows * x.query;
     tile.run = reinterpret_cast<const Run*>(row);
     tile.plan_row = (row - x.data) / (call.runs * sizeof(Run));
     if (!notes_.empty()) tile.note = first_note_[tile.plan_row];
@@ -135,11 +148,32 @@ class Plan {
   }
 
  private:
+  __attribute__((noinline)) void mark_listed(QueryTile& tile, const int32_t* lists) const {
+    const Index size = call.list_block, length = call.list_length, k_len = call.k_len;
+    const uint32_t blocks = ceil_div(k_len, size);
+    tile.listed_by.assign(k_len, 0);
+    uint64_t* const listed_by = tile.listed_by.data();
+    for (int i = 0, end = 0; i < tile.lanes; i = end) {
+      const Index row = tile.position[i] / call.list_queries;
+      while (end < tile.lanes && tile.position[end] / call.list_queries == row) ++end;
+      const uint64_t lanes = row_bits(i, end);
+      for (const int32_t *at = lists + row * length, *stop = at + length; at < stop; ++at) {
+        const uint32_t block = *at;
+        if (block >= blocks) continue;
+        listed_by[block * size] |= lanes;
+        if (size == 1) continue;
+        const Index last = std::min((block + 1) * size, k_len);
+        for (Index key = block * size + 1; key < last; ++key) listed_by[key] |= lanes;
+      }
+    }
+  }
+
   Index useful_threads() const {
     // In multiply-adds: with less than this each, waking a thread costs more than it saves.
     constexpr double kShare = 1 << 20;
     const double queries = double(call.kv_heads) * query_tiles * lanes;
-    const double work = queries * (keys + 32) * (call.d + call.dv + 16);
+    const double indexer = double(call.kv_heads) * call.q_len * call.index_heads * call.d;
+    const double work = (keys + 32) * (queries * (call.d + call.dv + 16) + indexer);
     return std::clamp<double>(work / kShare, 1, call.pool.threads);
   }
 

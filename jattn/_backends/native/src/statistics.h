@@ -23,7 +23,7 @@ class Statistics : Worker {
     clear_sums();
     for (Index block = part; block < sharers * blocks; block += parts_) {
       head_.seek(arrays, block / blocks, owner);
-      const Index begin = block % blocks * size, count = std::min(size, plan_.query_tiles - begin);
+      const Index begin = block % blocks * size, count = plan_.tiles_from(head_, begin, size);
       for (Index i = 0; i < count; ++i) start(block_[i], begin + i);
       over_key_tiles(block_.data(), count, [](Index) { return true; }, [&] { visit_keys(count); });
       for (Index i = 0; i < count; ++i) finish(block_[i]);

@@ -12,7 +12,7 @@ inline Left transposed(Stored rows) { return {plain(rows).data, 1, rows.stride /
 // A tile's rows of an array like q, kept both ways round.
 struct QueryRows {
   QueryRows(Index lanes, Index width)
-      : rows(lanes, width), columns(whole_vectors(width), lanes), width(width) {}
+      : rows(lanes, width), columns(whole_vectors(width), lanes), finite(width), width(width) {}
 
   // Row i is multiplied by factor(i), or is all zeros if skip(i).
   template <class Factor, class Skip>
@@ -27,7 +27,7 @@ struct QueryRows {
     }
     clear(to.from(tile.rows), tile.lanes - tile.rows);
     if (!plan.narrow) transpose(columns, rows, tile.lanes, width);
-    largest_.reset();
+    finite.reset(stored(rows)), largest_.reset();
   }
 
   float largest(const QueryTile& tile) {
@@ -38,6 +38,7 @@ struct QueryRows {
   }
 
   Scratch rows, columns;
+  FiniteRows finite;
   Index width;
 
  private:
@@ -49,7 +50,13 @@ struct QuerySums : Scratch {
   QuerySums(const Plan& plan, Index width)
       : Scratch(plan.narrow ? kNarrow : whole_vectors(width), plan.narrow ? width : plan.lanes),
         rows(plan.narrow ? kNarrow : whole_vectors(width)),
+        width(width),
         narrow(plan.narrow) {}
+
+  void add(int query, float weight, const float* row) const {
+    for (Index i = 0; i < width; ++i)
+      (narrow ? (*this)[query][i] : (*this)[i][query]) += weight * row[i];
+  }
 
   // As [queries, width], written to `spare` if need be.
   Matrix by_query(Matrix spare, const QueryTile& tile) const {
@@ -58,7 +65,7 @@ struct QuerySums : Scratch {
     return spare;
   }
 
-  Index rows;
+  Index rows, width;
   bool narrow;
 };
 
@@ -81,7 +88,8 @@ class Worker {
     if (plan.narrow) clear(scores_, kPaddedKeys);  // the spare lanes, which no product writes
   }
 
-  // Calls `visit` with each key tile that `mine` picks and one of these query tiles needs, as keys_.
+  // Calls `visit` with each key tile that `mine` picks and one of these query tiles needs, as
+  // keys_.
   template <class Tile, class Mine, class Visit>
   JATTN_INLINE void over_key_tiles(Tile* tiles, Index count, Mine mine, Visit visit) {
     key_tiles_.seek(head_);
@@ -104,13 +112,16 @@ class Worker {
     const Cover cover = plan_.cover(tile, keys_.number);
     if (cover == Empty || (cover == NegligibleBias && negligible())) return false;
     machine_.enter(tile, keys_);
-    const bool needed = pieces_.cut(machine_, tile, keys_, cover) && !(pieces_.faint && negligible());
+    const bool needed =
+        pieces_.cut(machine_, tile, keys_, cover) && !(pieces_.faint && negligible());
     ++entered_, computed_ += needed;
     return needed;
   }
 
-  // Are the weights of a NegligibleBias tile exactly 0, with no NaN among its keys and values to spread?
-  __attribute__((noinline)) bool underflows(const QueryTile& tile, QueryRows& q, const float* peaks) {
+  // Are the weights of a NegligibleBias tile exactly 0, with no NaN among its keys and values to
+  // spread?
+  __attribute__((noinline)) bool underflows(const QueryTile& tile, QueryRows& q,
+                                            const float* peaks) {
     if (plan_.narrow || call_.has(KScale)) return false;  // reading the keys is most of the work
     if (!largest_key_) {
       largest_key_ = v_.largest(head_, keys_) < 0x1p60f ? k_.largest(head_, keys_) : INFINITY;
@@ -137,7 +148,8 @@ class Worker {
     if (const int32_t* list = next_head_.get<int32_t>(List)) {  // its first keys, repeats and all
       if (call_.list_block == 1) {
         const Index rows = std::min<Index>(kTileKeys, call_.list_length);
-        return ahead_.want_later({next_head_.get(name), rows, call_[name].key, row_bytes(name), list});
+        return ahead_.want_later(
+            {next_head_.get(name), rows, call_[name].key, row_bytes(name), list});
       }
       tile.rows.first = std::clamp<Index>(*list * call_.list_block, 0, call_.k_len - 1);
       tile.count = std::min<Index>(kTileKeys, call_.list_block);
@@ -158,10 +170,10 @@ class Worker {
   // Asks for some tiles' rows of an array like q; of their first head, if several share a tile.
   void want_queries(const Head& head, Name name, Index begin, Index end) {
     const Operand& x = call_[name];
-    for (Index index = begin; index < std::min(end, plan_.query_tiles); ++index) {
+    for (Index index = begin; index < begin + plan_.tiles_from(head, begin, end - begin); ++index) {
       const auto [member, position] = plan_.corner(index);
       const char* start = head.get(name) + member * x.group + position * x.query;
-      const Index rows = std::min<Index>(kTileRows, call_.q_len - position);
+      const Index rows = std::min<Index>(kTileRows, head.q_len - position);
       ahead_.want_later({start, rows, x.query, row_bytes(name)});
     }
   }
@@ -189,6 +201,27 @@ class Worker {
     if (const float* scales = keys.unapplied_scales) {
       for (int j = 0; j < piece.keys; ++j) store(to[j], load(to[j]) * scales[piece.key + j]);
     }
+  }
+
+  // Adds weights^T rows to each query's sum. Its earlier terms are first multiplied by `keep`.
+  JATTN_INLINE void add_weighted(const QuerySums& sums, Matrix weights, FiniteRows& rows,
+                                 const CleanRows& clean, const QueryTile& tile, const Piece& piece,
+                                 const float* keep = nullptr) {
+    const Stored from = clean.rows.from(piece.key);
+    if (plan_.narrow) {
+      for (int i = 0; keep && i < tile.rows; ++i) {
+        if (keep[i] != 1) write_row(sums[i], sums[i], sums.width, keep[i], false);
+      }
+      multiply_narrow<Mix>(ahead_, {piece.of(weights), from, sums, piece.keys, sums.width},
+                           tile.rows);
+    } else {
+      multiply(ahead_, {sums.from(0, piece.lane), transposed(from), piece.of(weights), sums.width,
+                        piece.lanes, piece.keys, true, keep ? keep + piece.lane : nullptr});
+    }
+    if (!clean.zeroed) return;
+    pieces_.each_allowed(piece, clean.zeroed, row_bits(0, tile.rows), [&](int key, int lane) {
+      sums.add(lane, weights[key][lane], rows.original(key));
+    });
   }
 
   Strip products(Place place) const { return strip_of(scores_.from(place.key, place.lane)); }
