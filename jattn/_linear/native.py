@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jattn._backends.native import library
-from jattn._linear.operands import Arithmetic, Pair, Tokens
+from jattn._linear.operands import Arithmetic, Pair, Tokens, by_head
 
 
 def refusal(dtype: Any, how: Arithmetic) -> str | None:
@@ -21,9 +21,9 @@ def refusal(dtype: Any, how: Arithmetic) -> str | None:
 
 
 def forward(tokens: Tokens, state: Array, how: Arithmetic) -> Pair:
-    results = jax.ShapeDtypeStruct(tokens.output_shape, tokens.q.dtype), state
-    output, state = _call(tokens, (state,), results, how)
-    return output, state
+    results = jax.ShapeDtypeStruct(tokens.output_shape, tokens.q.dtype), by_head(state)
+    output, after = _call(tokens, results[1:], results, how)
+    return output, after.reshape(state.shape)
 
 
 def backward(

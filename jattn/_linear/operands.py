@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.lax import PrecisionLike
 
 
@@ -45,6 +45,15 @@ class Arithmetic(NamedTuple):
 
 Pair = tuple[Array, Array]
 """The output and the last state, [*batch, key_heads, group, d_k, d_v], or their cotangents."""
+
+
+def by_head(x: Array) -> Array:
+    """With one axis of heads, as the caller has it.
+
+    Give a loop or a kernel this shape. XLA then drops the reshapes on both sides, where with any
+    other it would copy the array.
+    """
+    return lax.collapse(x, x.ndim - 4, x.ndim - 2)
 
 
 def state_type(*dtypes: Any) -> Any:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jattn._core.nan import nan_where
 from jattn._core.varying import match_varying_axes
 from jattn._linear import chunks, reference
-from jattn._linear.operands import Arithmetic, Pair, Tokens
+from jattn._linear.operands import Arithmetic, Pair, Tokens, by_head
 
 CHUNK = 64
 CHUNK_BY_FEATURE = 32  # a decay for each feature costs a product for each halving of the chunk
@@ -22,6 +22,9 @@ MOST_CHUNKS, LEAST_SPANS = 8, 32
 
 
 class Spans(NamedTuple):
+    """Its methods take whole arrays `by_head`, and a span's part of them in groups."""
+
+    key_heads: int
     seq: int
     chunk: int
     length: int
@@ -31,15 +34,17 @@ class Spans(NamedTuple):
         by_feature = tokens.log_decay is not None and tokens.log_decay.shape[-1] > 1
         chunk = min(CHUNK_BY_FEATURE if by_feature else CHUNK, 1 << tokens.seq.bit_length() - 1)
         count = min(MOST_CHUNKS, max(1, tokens.seq // (chunk * LEAST_SPANS)))
-        return cls(tokens.seq, chunk, chunk * count)
+        return cls(tokens.k.shape[-4], tokens.seq, chunk, chunk * count)
 
     def numbers(self) -> Array:
         return jnp.arange(-(-self.seq // self.length), dtype=jnp.int32)
 
     def cut(self, arrays: Any, n: Array) -> Any:
-        return jax.tree.map(
-            lambda x: lax.dynamic_slice_in_dim(x, self._first(n), self.length, -2), arrays
-        )
+        def one(whole: Array) -> Array:
+            part = lax.dynamic_slice_in_dim(whole, self._first(n), self.length, -2)
+            return part.reshape(*part.shape[:-3], self.key_heads, -1, *part.shape[-2:])
+
+        return jax.tree.map(one, arrays)
 
     def tokens(self, tokens: Tokens, n: Array) -> Tokens:
         """The last span moves back to end with the sequence. What it repeats counts as padding."""
@@ -53,7 +58,7 @@ class Spans(NamedTuple):
     def paste(self, whole: Array, part: Array, n: Array) -> Array:
         if self.seq % self.length:
             part = jnp.where(self._is_new(n, part.ndim), part, self.cut(whole, n))
-        return lax.dynamic_update_slice_in_dim(whole, part, self._first(n), -2)
+        return lax.dynamic_update_slice_in_dim(whole, by_head(part), self._first(n), -2)
 
     def _first(self, n: Array) -> Array:
         return jnp.minimum(n * self.length, self.seq - self.length)
@@ -66,14 +71,15 @@ class Spans(NamedTuple):
 def forward(tokens: Tokens, state: Array, how: Arithmetic) -> Pair:
     if tokens.seq == 1:
         return reference.forward(tokens, state, how)
-    spans = Spans.of(tokens)
+    spans, whole = Spans.of(tokens), jax.tree.map(by_head, tokens)
 
     def step(carry: Pair, n: Array) -> tuple[Pair, None]:
-        part, state = chunks.attend(spans.tokens(tokens, n), carry[1], how, spans.chunk)
+        part, state = chunks.attend(spans.tokens(whole, n), carry[1], how, spans.chunk)
         return (spans.paste(carry[0], part, n), state), None
 
-    output = match_varying_axes(jnp.zeros(tokens.output_shape, tokens.q.dtype), state)
-    return lax.scan(step, (output, state), spans.numbers())[0]
+    output = match_varying_axes(by_head(jnp.zeros(tokens.output_shape, tokens.q.dtype)), state)
+    (output, state), _ = lax.scan(step, (output, state), spans.numbers())
+    return output.reshape(tokens.output_shape), state
 
 
 def backward(
@@ -83,20 +89,22 @@ def backward(
     if tokens.seq == 1:
         pull = jax.vjp(lambda x, s: forward(tokens.with_floats(x), s, how), tokens.floats(), state)
         return pull[1](cotangents)  # type: ignore[no-any-return]
-    spans, (d_output, d_state) = Spans.of(tokens), cotangents
+    spans, (whole, d_output) = Spans.of(tokens), jax.tree.map(by_head, (tokens, cotangents[0]))
 
     def advance(state: Array, n: Array) -> Pair:
-        return chunks.attend(spans.tokens(tokens, n), state, how, spans.chunk)[1], state
+        return chunks.attend(spans.tokens(whole, n), state, how, spans.chunk)[1], state
 
     def step(carry: Any, at: Pair) -> tuple[Any, None]:
         (gradients, d_state), (n, state) = carry, at
-        span = spans.tokens(tokens, n)
+        span = spans.tokens(whole, n)
         parts, d_state = _pull_back(span, state, (spans.cut(d_output, n), d_state), how, spans)
         return (jax.tree.map(lambda x, y: spans.paste(x, y, n), gradients, parts), d_state), None
 
     _, states = lax.scan(advance, state, spans.numbers())
-    gradients = match_varying_axes(jax.tree.map(jnp.zeros_like, tokens.floats()), state)
-    return lax.scan(step, (gradients, d_state), (spans.numbers(), states), reverse=True)[0]  # type: ignore[no-any-return]
+    zeros = match_varying_axes(jax.tree.map(jnp.zeros_like, whole.floats()), state)
+    turns = spans.numbers(), states
+    (gradients, d_state), _ = lax.scan(step, (zeros, cotangents[1]), turns, reverse=True)
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), gradients, tokens.floats()), d_state
 
 
 def _pull_back(

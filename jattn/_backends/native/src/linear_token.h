@@ -45,10 +45,10 @@ class TokenWorker {
       }
     }
     JATTN_EACH (n) u[n] = beta * (load(values + n * kLanes) - found[n]);
-    for (Index i = 0; i < d_k; ++i) {
+    for (Index i = d_k; i-- > 0;) {  // the last rows are still in the first-level cache
       float* row = state + i * d_v + column;
       Vec s[kCount];
-      prefetch(ahead, (d_k + i) * kBytes / 2);
+      prefetch(ahead, (2 * d_k - 1 - i) * kBytes / 2);
       JATTN_EACH (n) s[n] = decay[i] * load(row + n * kLanes) + k[i] * u[n];
       JATTN_EACH (n) output[n] += q[i] * s[n];
       JATTN_EACH (n) store(row + n * kLanes, s[n]);
