@@ -87,7 +87,7 @@ dist/.built: pyproject.toml $(KERNEL_SOURCES) $(shell git ls-files 'jattn*' trai
 
 # The kernel's tests on other builds of it
 
-KERNEL_TESTS := tests/backends/native tests/backends/test_selected.py tests/backends/test_stored_keys.py -k native
+KERNEL_TESTS := -k native
 WARNINGS := -Wall -Wextra -Werror
 SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 build_clang := CC=clang CXX=clang++ JATTN_CXXFLAGS="$(WARNINGS)"

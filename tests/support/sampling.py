@@ -4,6 +4,8 @@ import os
 import random
 import subprocess
 
+import pytest
+
 
 def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, metavar="N", help="run one test in N, by JATTN_SEED")
@@ -16,6 +18,7 @@ def pytest_configure(config):
         os.environ["JATTN_SEED"] = commit.strip()  # xdist's workers inherit it
 
 
+@pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
     if not (one_in := config.getoption("--one-in")):
         return
