@@ -21,35 +21,45 @@ from jattn._layer.heads import (
 )
 from jattn._layer.projection import split_heads_as
 from jattn.cache import KVCache
+from jattn.cache._attend import Queries
 from jattn.cache._decode import advance
+from jattn.cache._slots import slots_of
+from jattn.cache._state import calibration, head_axis, stored
 from jattn.cache._step import Step
-from jattn.masks._kinds import Dense, intersect
 
 
 def split_cache_as(kernel: Any, cache: KVCache) -> KVCache:
     """Split a new cache's heads over devices as a kernel's are."""
-    contents = split_heads_as(kernel, cache._contents, cache._head_axis)
-    calibration = split_heads_as(kernel, cache._statistics, cache.lengths.ndim)
-    return cache.replace(**contents, **calibration)
+    large = split_heads_as(kernel, stored(cache), head_axis(cache))
+    return cache.replace(**large, **split_heads_as(kernel, calibration(cache), cache.lengths.ndim))
 
 
 def longest_sequence(cache: KVCache) -> int | None:
     """No position in the cache reaches this. None if it rolls, or has had `select`."""
-    return cache.capacity if cache._slots_are_positions else None
+    return cache.capacity if slots_of(cache).are_positions else None
 
 
 def start_step(
-    cache: KVCache, x: Array, lengths: Any, causal: bool, layer: Any, options: Options
+    cache: KVCache,
+    x: Array,
+    lengths: Any,
+    causal: bool,
+    layer: Any,
+    options: Options,
+    example_ids: Any = None,
+    stores: bool = True,
 ) -> Step:
     """Check the arguments of a layer's `decode`."""
-    *batch, seq, _ = x.shape
-    return Step.of(cache, tuple(batch), seq, lengths, causal, layer, options.mask)
+    batch, seq = x.shape[:-2], x.shape[-2]
+    return Step.of(cache, batch, seq, lengths, causal, layer, options.mask, example_ids, stores)
 
 
-def raise_if_failed(
-    step: Step, before: KVCache, after: KVCache, x: Array, options: Options
-) -> None:
-    step.raise_if_failed(before, after, x.shape[-2], options.mask)
+def placed(projected: Projected, positions: Array) -> Projected:
+    """At the step's positions, unless the caller gave others."""
+    if projected.positions is not None:
+        return projected
+    has_axes = projected.rope is not None and projected.rope.sections is not None
+    return projected.replace(positions=positions[..., None] if has_axes else positions)
 
 
 @compiled
@@ -62,28 +72,34 @@ def decode_heads(
     *,
     sow: Sow,
 ) -> tuple[Array, KVCache, Intermediates]:
-    """`attend_heads` for the next tokens of a cache."""
-    q, k, v = to_heads(tuple(each.replace(start=step.select_layer(cache.lengths)) for each in qkv))
-    heads, cache, (q, keys, options) = advance(q, k, v, cache, step, options)
-    sown = sown_weights(q, keys, options, sow)
+    """`attend_heads` for the next tokens of a cache. A step that only reads has q alone."""
+    positions = step.positions(cache)
+    q, k, v, *_ = *to_heads(tuple(placed(each, positions) for each in qkv)), None, None
+    heads, cache, queries = advance(q, k, v, cache, step, options)
+    return apply_gate(heads, gate), cache, sown_by_slot(queries, sow)
+
+
+def sown_by_slot(queries: Queries | None, sow: Sow) -> Intermediates:
+    """What a step sows, with one entry for each slot of the cache that it returns."""
+    if sow.weight_bytes is None and not sow.statistics:
+        return {}
+    if queries is None:
+        raise ValueError(
+            "A packed step sows no weights or statistics. Pass sow_weights=False and "
+            "sow_statistics=False, or pad the tokens and pass lengths."
+        )
+    call, slots = queries.as_one_call(), queries.cache.capacity
+    sown: Intermediates = {name: x[..., :slots] for name, x in sown_weights(*call, sow).items()}
     if sow.statistics:
-        real = Dense(step.real(q.shape[-2])[..., None, :, None])  # padding adds to no key's mass
-        options = options.replace(mask=intersect(options.mask, real))
-        sown["attention_statistics"] = attend_with_statistics(q, keys, options, TOP, MAP_SIZE)[1]
-    if cache._is_paged:
-        sown = {name: _first_keys(each, cache.capacity) for name, each in sown.items()}
-    return apply_gate(heads, gate), cache, sown
-
-
-def _first_keys(sown: Any, count: int) -> Any:
-    """Leave out the slots by which an example's last page reaches past the capacity."""
-    if isinstance(sown, Statistics):
-        return sown.replace(key_mass=sown.key_mass[..., :count])
-    return sown[..., :count]
+        found: Statistics = attend_with_statistics(*call, TOP, MAP_SIZE)[1]
+        sown["attention_statistics"] = found.replace(
+            key_mass=found.key_mass[..., :slots],
+            top_keys=jnp.where(found.top_keys < slots, found.top_keys, -1),
+        )
+    return sown
 
 
 @compiled
-def zero_padding(y: Array, step: Step, overflowed: Array) -> Array:
+def zero_padding(y: Array, step: Step, after: KVCache) -> Array:
     """Zero the padded tokens, which got the output's bias. An overflowed example stays NaN."""
-    real = step.real(y.shape[-2]) | step.select_layer(overflowed)[..., None]
-    return jnp.where(real[..., None], y, 0)
+    return step.padded_with(y, 0, after, y.ndim - 2)

@@ -30,9 +30,9 @@ class Layer(Steps):
         step = decoding.start_step(cache, tokens.x, lengths, causal, layer, options)
         _, qkv, gate = self._project(tokens, inputs.padded or ragged, cache=cache)
         gated, after, sown = decoding.decode_heads(qkv, gate, options, cache, step, sow=inputs.sow)
-        decoding.raise_if_failed(step, cache, after, tokens.x, options)
+        step.raise_if_failed(cache, after, options)
         y = self._out(gated, inputs.out_sharding)
-        return decoding.zero_padding(y, step, after.overflowed) if ragged else y, after, sown
+        return decoding.zero_padding(y, step, after) if ragged else y, after, sown
 
     def project_context(self, context: Array, positions: Any) -> ProjectedContext:
         self._check_owns_keys("project_context")

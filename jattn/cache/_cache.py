@@ -1,20 +1,34 @@
-"""`KVCache` and its variants: their fields, and the checks on their methods' arguments."""
+"""`KVCache`: how one is made, and the checks on its methods' arguments."""
 
-import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import serialization, struct
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jattn._core.checks import Shape, as_counts, as_flags, as_integers, check_count, concrete
-from jattn.cache import _edits, _pages
-from jattn.cache._checks import as_index_lists, check_sizes, per_example, raise_if_overflowed
+from jattn._core.checks import Shape, as_counts, check_count, concrete
+from jattn.cache import _decode, _edits, _formats, _insert, _pool
+from jattn.cache._arguments import (
+    as_index_lists,
+    as_layer,
+    as_lengths,
+    as_order,
+    as_place,
+    as_reset_flags,
+    check_sizes,
+    per_example,
+    raise_if_overflowed,
+)
+from jattn.cache._codecs import codec_for
+from jattn.cache._state import State, sizes
+from jattn.cache._storage import check_pool, with_pool_guard
+
+_SHARED_PAGES = ", and the pool needs free pages to copy those that are shared"
 
 
-class KVCache(struct.PyTreeNode):
+class KVCache(State):
     """One layer's keys and values. Make it with `KVCache.create` and pass it to `decode`.
 
     Its shapes never change as it fills, so it can be a `lax.scan` carry, and is updated in place
@@ -29,19 +43,6 @@ class KVCache(struct.PyTreeNode):
         overflowed: [batch], set once an example was given more tokens than fit under `jax.jit`.
             Nothing more is stored for that example, and its outputs are NaN until `reset`.
     """
-
-    # A variant is a subclass, because one more field here, even a None, would change the tree that
-    # users' checkpoints and shardings are matched against.
-    k: Array
-    v: Array
-    lengths: Array
-    overflowed: Array
-    window: int | None = struct.field(pytree_node=False)
-    keep: int = struct.field(pytree_node=False, default=0, kw_only=True)
-
-    _is_int8: ClassVar[bool] = False
-    _is_paged: ClassVar[bool] = False
-    _has_positions: ClassVar[bool] = False
 
     @classmethod
     def create(
@@ -62,8 +63,7 @@ class KVCache(struct.PyTreeNode):
 
         With `window`, each token reads itself and the `window` tokens before it, as with
         `masks.window(window)`, and the first `keep` tokens too. The cache then rolls, so it never
-        fills. A call with more than `capacity - keep - window` tokens copies it: give `capacity`
-        at least `keep + window + 1`.
+        fills. Give `capacity` at least `keep + window + 1`.
 
         With `pages`, the examples draw on one pool of that many pages of `page_size` tokens, and
         `capacity` is the most that one example may hold. Each layer of a stack has its own pool.
@@ -80,33 +80,63 @@ class KVCache(struct.PyTreeNode):
         check_count("d_k", d_k)
         check_count("d_v", d_v, minimum=0)
         check_sizes(capacity, window, keep, pages, page_size)
-        slots = (*batch, num_kv_heads, capacity)
-        fields: dict[str, Any] = {"window": window, "keep": keep}
+        codec, heads = codec_for(dtype), (*batch, num_kv_heads)
+        slots = (
+            (*heads, capacity) if pages is None else (*batch[:-1], num_kv_heads, pages, page_size)
+        )
+        k, v = jnp.zeros((*slots, d_k), dtype), jnp.zeros((*slots, d_v), dtype) if d_v else None
+        more: dict[str, Any] = {}
+        if codec.has_scales:
+            more |= {
+                name: jnp.zeros(slots, "f4") for name in ("k_scale", "v_scale")[: 1 + bool(d_v)]
+            }
+        more |= codec.empty_calibration(heads, d_k)
         if pages is not None:
-            slots = (*batch[:-1], num_kv_heads, pages, page_size)
             table = jnp.full((*batch, -(-capacity // page_size)), -1, jnp.int32)
-            fields |= {"page_table": table, "max_tokens": int(capacity)}
-        k, v = jnp.zeros((*slots, d_k), dtype), jnp.zeros((*slots, d_v), dtype)
-        if k.dtype == jnp.int8:
-            fields |= {"k_scale": jnp.zeros(slots, "f4"), "v_scale": jnp.zeros(slots, "f4")}
-            fields |= _no_statistics((*batch, num_kv_heads), d_k)
-        elif k.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
-            raise TypeError(
-                f"dtype must be float16, bfloat16, float32, float64 or int8, got {k.dtype}."
-            )
+            more |= {"page_table": table, "max_tokens": int(capacity)}
+            more |= {"oldest": None if window is None else jnp.zeros(batch, jnp.int32)}
         lengths, overflowed = jnp.zeros(batch, jnp.int32), jnp.zeros(batch, bool)
-        if pages is None and k.dtype != jnp.int8:  # `cls` may be a user's subclass
-            return cls(k, v, lengths, overflowed, **fields)
-        return _from_fields(k=k, v=v, lengths=lengths, overflowed=overflowed, **fields)
-
-    @property
-    def capacity(self) -> int:
-        return self.k.shape[-2]
+        return with_pool_guard(cls(k, v, lengths, overflowed, window, keep=keep, **more))
 
     @property
     def free_pages(self) -> Array | None:
         """How many pages of the pool no example holds: one number a layer. None without pages."""
-        return None
+        return (
+            None if self.page_table is None else _pool.count_free(self.k.shape[-3], self.page_table)
+        )
+
+    def append(
+        self,
+        k: ArrayLike,
+        v: ArrayLike | None,
+        lengths: ArrayLike | None = None,
+        *,
+        layer: ArrayLike | None = None,
+    ) -> "KVCache":
+        """Store new tokens as `decode` does, and attend to nothing."""
+        return _decode.append(self, k, v, lengths, layer)
+
+    def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array, Array]:
+        """A copy of the keys and the values as floats, and the position in each slot, or -1.
+
+        They are [batch, kv_heads, capacity, ...] in the order of the slots, whatever the storage.
+        An empty slot gives zeros. Of a stack, it reads one `layer`, or else all.
+        """
+        check_pool(self)
+        return _edits.read(self, as_layer(layer, self.lengths.shape))
+
+    def fits(self, lengths: ArrayLike) -> Array:
+        """[batch] flags: the examples that a step with this many tokens for each can serve.
+
+        A step with `lengths * fits` never overflows, in any layer of a stack. If pages are short,
+        those who need the fewest come first.
+        """
+        check_pool(self)
+        batch, given = self.lengths.shape, np.shape(lengths)
+        is_stack = len(batch) > 1 and given != batch
+        counts = per_example("lengths", as_lengths(lengths, batch[is_stack:]), batch)
+        flags = _edits.fits(self, counts)
+        return flags.all(0) if is_stack else flags
 
     def rewind(self, n: ArrayLike, keep: ArrayLike | None = None) -> "KVCache":
         """Forget the last `n` tokens: an int, or one per example.
@@ -117,24 +147,20 @@ class KVCache(struct.PyTreeNode):
 
         A rolling cache can go back `capacity - keep - window` tokens from its greatest length.
         """
-        count = per_example("n", as_counts("n", n), self.lengths.shape)
-        overflowed = self.overflowed | (count < 0) | (count > self.lengths)
-        cache = self.replace(overflowed=overflowed)
-        raise_if_overflowed(self, cache, "n must lie between 0 and each example's length")
-        if keep is None:
-            lengths = self.lengths - jnp.where(overflowed, 0, count)
-        else:
-            path = as_index_lists("keep", keep, self.lengths.shape, (), limit=n)
-            cache, lengths = _edits.close_up(cache, count, path)
-            why = "keep must list tokens among the last n"
-            if self._is_paged:
-                why += ", and the pool needs free pages to copy those that are shared"
-            elif self._has_positions or self.window is not None:
-                why += ", and the cache must still hold them as they were decoded"
-            raise_if_overflowed(self, cache, why)
-        cache = _edits.shorten(cache, lengths)
+        check_pool(self)
+        count, batch = as_counts("n", n), self.lengths.shape
+        count = per_example("n", count, batch)
+        if concrete([n]) is not None and (known := concrete(self.lengths)) is not None:
+            too_far = self.replace(overflowed=self.overflowed | (np.asarray(n) > known))
+            raise_if_overflowed(self, too_far, "n must lie between 0 and each example's length")
+        path = None if keep is None else as_index_lists("keep", keep, batch, (), limit=n)
+        cache = _edits.rewind(self, count, path)
         why = "This rewind needs keys that the rolling cache has overwritten. Give it more capacity"
-        raise_if_overflowed(self, cache, why)
+        if keep is not None and self.window is None:
+            why = "keep must list tokens among the last n, which select must have left whole"
+        raise_if_overflowed(
+            self, cache, why + _SHARED_PAGES * (self._is_paged and keep is not None)
+        )
         return cache
 
     def select(self, slots: ArrayLike) -> "KVCache":
@@ -144,215 +170,79 @@ class KVCache(struct.PyTreeNode):
         keep their positions, so `lengths` does not change. The first call adds the field
         `positions`, [batch, kv_heads, capacity]: that of the token in each slot, or -1.
         """
-        if self._is_paged:
-            raise ValueError("A paged cache cannot select. Create the cache without pages.")
-        batch, heads = self.lengths.shape, self._head_sizes[0]
+        check_pool(self)
+        batch, heads = self.lengths.shape, sizes(self)[0]
         lists = as_index_lists("slots", slots, batch, (heads,), limit=self.capacity)
         cache = _edits.select(self._with_positions(), lists)
-        raise_if_overflowed(self, cache, "slots must list only slots that are in use")
+        why = "slots must list only slots that are in use"
+        raise_if_overflowed(self, cache, why + _SHARED_PAGES * self._is_paged)
         return cache
 
     def reorder(self, indices: ArrayLike) -> "KVCache":
         """Example i of the result is example `indices[i]`. Their number may change."""
-        array, examples = as_integers("indices", indices), self._examples("reorder")
-        if array.ndim != 1:
-            raise ValueError(f"indices must have one axis, got shape {array.shape}.")
-        if (known := concrete(indices)) is not None and ((known < 0) | (known >= examples)).any():
-            raise ValueError(
-                f"indices must lie between 0 and {examples - 1}, got {known.tolist()}."
-            )
-        pool = self._contents if self._is_paged else {}
-        return _edits.reorder(self.replace(**dict.fromkeys(pool)), array).replace(**pool)
+        check_pool(self)
+        return with_pool_guard(_edits.reorder(self, as_order(indices, self.lengths.shape)))
 
     def reset(self, where: ArrayLike) -> "KVCache":
         """Empty the examples where this is True, and clear their `overflowed`."""
-        where = per_example("where", as_flags("where", where), self.lengths.shape)
-        cache = self.replace(overflowed=self.overflowed & ~where)
-        return _edits.with_lengths(cache, jnp.where(where, 0, self.lengths))
+        check_pool(self)
+        return _edits.reset(self, as_reset_flags(where, self.lengths.shape))
 
     def insert(self, index: ArrayLike, other: "KVCache") -> "KVCache":
-        """Put the examples of `other` in place from `index` on. Capacity and pages may differ."""
+        """Put the examples of `other` in place from `index` on.
+
+        `other` may be of any kind, as long as it holds the tokens that this cache is to read.
+        """
         if not isinstance(other, KVCache):
             raise TypeError(f"other must be a KVCache, got {type(other).__name__}.")
-        room = self._examples("insert") - other._examples("insert")
-        kinds = [(*c._head_sizes, c.k.dtype.name, c.window, c.keep) for c in (self, other)]
-        if kinds[0] != kinds[1]:
+        check_pool(self)
+        check_pool(other)
+        place = as_place(index, self.lengths.shape, other.lengths.shape)
+        if sizes(self) != sizes(other):
             raise ValueError(
-                "The caches must agree on (num_kv_heads, d_k, d_v, dtype, "
-                f"window, keep), got {kinds[0]} and {kinds[1]}."
+                "The caches must agree on (num_kv_heads, d_k, d_v), "
+                f"got {sizes(self)} and {sizes(other)}."
             )
-        at, known = as_integers("index", index), concrete(index)
-        if at.ndim or room < 0 or (known is not None and not 0 <= known <= room):
-            raise ValueError(
-                f"{len(other.lengths)} examples do not fit among {len(self.lengths)} from index "
-                f"{index}. Give one index, between 0 and their difference."
-            )
-        cache, other = self, other._without_pages()
-        if self._is_paged:
-            if other._has_positions:
-                raise ValueError("A paged cache cannot take in a cache that has had select.")
-            other = other.resize(min(other.capacity, self.capacity))
-            cache, found_pages = _edits.insert_into_pages(self, at, other)
-            if (found := concrete(found_pages)) is not None and not found.all():
-                raise ValueError(
-                    f"The pool has too few pages for examples of lengths {other.lengths.tolist()}: "
-                    f"{self.free_pages} are free. Reset some examples, or give it more pages."
-                )
-            return cache
-        if self._has_positions or other._has_positions:
-            cache, other = self._with_positions(), other._with_positions()
-        return _edits.insert(cache, at, other.resize(self.capacity))
+        cache = _insert.insert(
+            self if other.positions is None else self._with_positions(), place, other
+        )
+        if (known := concrete(cache.overflowed)) is not None and concrete(
+            other.overflowed
+        ) is not None:
+            why = f"The examples to insert must fit in capacity={self.capacity}"
+            if self._is_paged:
+                why += f", and the pool may have too few pages for them: {self.free_pages} are free"
+            if other.window is not None:
+                why += ". Their rolling cache must still hold every key that this one reads"
+            inserted = known[..., int(place) :][..., : other.lengths.shape[-1]]
+            raise_if_overflowed(other, other.replace(overflowed=inserted), why)
+        return cache
 
     def resize(self, capacity: int) -> "KVCache":
         """The same tokens in a cache of this capacity, which is a Python int."""
+        check_pool(self)
         check_sizes(capacity, self.window, self.keep)
         if capacity == self.capacity:
             return self
-        resize = _edits.resize_page_table if self._is_paged else _edits.resize
-        cache = resize(self, capacity=int(capacity))
+        cache = _insert.resize(self, int(capacity))
         raise_if_overflowed(self, cache, f"The tokens stored do not fit in capacity={capacity}")
         return cache
 
-    def _examples(self, method: str) -> int:
-        if not self.lengths.ndim:
-            raise ValueError(f"{method} needs a batch axis, and this cache has batch=().")
-        if self.lengths.ndim > 1:  # the first may be a stack's layers
-            raise ValueError(
-                f"{method} needs one batch axis, and this cache has batch={self.lengths.shape}. "
-                f"Map over the others: jax.vmap(lambda cache: cache.{method}(...))(stack)."
-            )
-        return self.lengths.shape[0]
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        has_arrays = hasattr(fields["k"], "shape")  # a tree of shardings has none
+        vars(self).update(vars(_formats.upgraded(self._of(fields))) if has_arrays else fields)
 
     @property
-    def _contents(self) -> dict[str, Array]:
-        """The fields with an entry per slot."""
-        names = "k", "v", "k_scale", "v_scale", "positions"
-        return {name: getattr(self, name) for name in names if hasattr(self, name)}
-
-    @property
-    def _statistics(self) -> dict[str, Array]:
-        """The fields with an entry per example, head and feature of the keys."""
-        names = ("k_mean", "k_spread", "q_squares") if self._is_int8 else ()
-        return {name: getattr(self, name) for name in names}
-
-    @property
-    def _head_axis(self) -> int:
-        """In each of `_contents`."""
-        return self.k.ndim - (4 if self._is_paged else 3)
-
-    @property
-    def _head_sizes(self) -> tuple[int, int, int]:
-        return self.k.shape[self._head_axis], self.k.shape[-1], self.v.shape[-1]
-
-    @property
-    def _slots_are_positions(self) -> bool:
-        """If so, no position reaches the capacity, and a mask may have an entry per slot."""
-        return self.window is None and not self._has_positions
+    def _is_paged(self) -> bool:
+        return self.page_table is not None
 
     def _with_positions(self) -> "KVCache":
-        if self._has_positions:
-            return self
-        return _from_fields(**_fields(self), positions=_edits.positions_of_slots(self))
-
-    def _without_pages(self) -> "KVCache":
-        return self
+        return (
+            self if self.positions is not None else self.replace(positions=_edits.positions(self))
+        )
 
 
-class Int8Cache(KVCache):
-    """Keys are `k * k_scale[..., None] * k_spread + k_mean`, values `v * v_scale[..., None]`."""
-
-    k_scale: Array
-    v_scale: Array
-    k_mean: Array = struct.field(kw_only=True)  # [batch, kv_heads, 1, d_k]
-    k_spread: Array = struct.field(kw_only=True)
-    q_squares: Array = struct.field(kw_only=True)  # summed over the queries so far, for calibration
-
-    _is_int8: ClassVar[bool] = True
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_upgraded(state))
-
-
-class PagedCache(KVCache):
-    """`k` and `v` are a pool, [kv_heads, pages, page_size, d], that the examples share."""
-
-    page_table: Array = struct.field(kw_only=True)  # [batch, pages of an example], -1 for none
-    max_tokens: int = struct.field(pytree_node=False, kw_only=True)
-
-    _is_paged: ClassVar[bool] = True
-
-    @property
-    def capacity(self) -> int:
-        return self.max_tokens
-
-    @property
-    def free_pages(self) -> Array:
-        return _pages.count_free(self.page_table, self.k.shape[-3])
-
-    def _without_pages(self) -> KVCache:
-        fields = _fields(self) | _edits.gather_pages(self)
-        del fields["page_table"], fields["max_tokens"]
-        return _from_fields(**fields)
-
-
-class EvictedCache(KVCache):
-    """After `select`, a slot's index no longer says where its token stands."""
-
-    positions: Array = struct.field(kw_only=True)  # [batch, kv_heads, capacity], -1 for none
-
-    _has_positions: ClassVar[bool] = True
-
-
-class PagedInt8Cache(PagedCache, Int8Cache):
-    pass
-
-
-class EvictedInt8Cache(EvictedCache, Int8Cache):
-    pass
-
-
-def _fields(cache: KVCache) -> dict[str, Any]:
-    return {field.name: getattr(cache, field.name) for field in dataclasses.fields(cache)}
-
-
-def _from_fields(**fields: Any) -> KVCache:
-    """The variant that has these fields."""
-    floating: Any
-    int8: Any
-    floating, int8 = KVCache, Int8Cache
-    if "page_table" in fields:
-        floating, int8 = PagedCache, PagedInt8Cache
-    elif "positions" in fields:
-        floating, int8 = EvictedCache, EvictedInt8Cache
-    return (int8 if "k_scale" in fields else floating)(**fields)
-
-
-def _no_statistics(heads: Shape, d_k: int) -> dict[str, Array]:
-    shape = (*heads, 1, d_k)
-    neutral = {"k_mean": 0, "k_spread": 1, "q_squares": 0}
-    return {name: jnp.full(shape, value, jnp.float32) for name, value in neutral.items()}
-
-
-def _upgraded(saved: dict[str, Any]) -> dict[str, Any]:
-    """An int8 cache that an earlier release saved has no statistics."""
-    if "k_mean" in saved or "k" not in saved:
-        return saved
-    return saved | _no_statistics(saved["k"].shape[:-2], saved["k"].shape[-1])
-
-
-def _leaves(cache: KVCache) -> dict[str, Any]:
-    names = "lengths", "overflowed", *cache._contents, *cache._statistics
-    return {name: getattr(cache, name) for name in names}
-
-
-def _restore_int8(target: KVCache, saved: dict[str, Any]) -> KVCache:
-    leaves, saved = _leaves(target), _upgraded(saved)
-    if saved.keys() != leaves.keys():
-        raise ValueError(f"The saved cache has {sorted(saved)}, but this one has {sorted(leaves)}.")
-    return target.replace(**serialization.from_state_dict(leaves, saved))
-
-
-serialization.register_serialization_state(
-    Int8Cache, lambda cache: serialization.to_state_dict(_leaves(cache)), _restore_int8, True
-)
-KVCache.__module__ = Int8Cache.__module__ = "jattn.cache"  # where pickles and help() name them
+KVCache.__module__ = "jattn.cache"  # where pickles and help() name it
+_formats.register(KVCache)
+# Released pickles name these classes.
+Int8Cache = PagedCache = PagedInt8Cache = EvictedCache = EvictedInt8Cache = KVCache

@@ -5,21 +5,21 @@ feature drift, so they are checked for each of an example's first few tokens, an
 length passes a power of two. Where new ones are clearly better, the stored keys are rounded again.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._core.varying import match_varying_axes
-from jattn.cache import _edits, _pages, _slots
-from jattn.cache._int8 import as_float32, quantize
-from jattn.cache._slots import count_from, with_layer
-from jattn.cache._step import Step
-
-Cache = Any  # an Int8Cache, perhaps with pages or positions
+from jattn.cache import _rows
+from jattn.cache._rows import count_from
+from jattn.cache._slots import slots_of
+from jattn.cache._state import State, calibration, edit, sizes, stored
+from jattn.cache._storage import Rows, storage_of
+from jattn.cache._tokens import Padded
 
 _FEW = 16
-_SAMPLE = 64  # this many stored keys stand for them all
+_SAMPLE = 64  # this many stored keys stand for them all, and as many new ones
 _WORTH_IT = 1.5  # the factor by which the error's variance must fall, as rounding again adds to it
 _OUTLIER = 8.0  # a key this many times the usual size has no say
 _MOST_HEADROOM = 8.0  # the most that a feature's spread is widened by
@@ -31,107 +31,120 @@ class Normalization(NamedTuple):
     spread: Array
 
 
-@_edits.compiled
+def as_float32(x: Array) -> Array:
+    return lax.stop_gradient(x).astype(jnp.float32)
+
+
+def quantize(name: str, rows: Array) -> Rows:
+    """Each row in 255 levels, and its scale, under the names of the cache's fields."""
+    scale = jnp.abs(rows).max(-1, keepdims=True, initial=0) / 127
+    levels = jnp.round(rows / jnp.where(scale == 0, 1, scale)).astype(jnp.int8)
+    return {name: levels, f"{name}_scale": scale[..., 0]}
+
+
+@edit
 def calibrate(
-    cache: Cache, q: Array, k: Array, counts: Array, readable: Array | None, step: Step
-) -> Cache:
-    """Take `counts` new tokens into account, before they are stored.
+    cache: State, q: Array | None, k: Array, tokens: Padded, readable: Array | None
+) -> State:
+    """Take new tokens into account, before they are stored.
 
     `readable`, [*batch, kv_heads, capacity], is False for padding, which may hold anything.
     """
-    cache, k, (start, used) = lax.stop_gradient(cache), as_float32(k), step.progress(cache)
-    places = count_from(used, k.shape[-2])
-    usable = (places < (used + counts)[..., None])[..., None, :] & jnp.isfinite(k).all(-1)
+    cache, k, start, counts = lax.stop_gradient(cache), as_float32(k), cache.lengths, tokens.counts
+    usable = tokens.real[..., None, :] & jnp.isfinite(k).all(-1)
     if readable is not None:
-        usable &= _slots.read(readable, places[..., None, :])
+        outer = [] if tokens.examples is None else [tokens.examples[None]]
+        places = tokens.spread(slots_of(cache).end) + tokens.offsets
+        usable &= _rows.read(readable, outer, [places[..., None, :]])
 
-    groups = as_float32(q).reshape(*k.shape[:-2], q.shape[-3] // k.shape[-3], *q.shape[-2:])
-    counted = usable[..., None, :, None] & (abs(groups) < 2.0**40)
-    squares = jnp.square(jnp.where(counted, groups, 0)).sum((-3, -2))[..., None, :]
-    squares += jnp.where((start == 0)[..., None, None, None], 0, step.select_layer(cache.q_squares))
-    cache = cache.replace(q_squares=with_layer(cache.q_squares, squares, step.layer))
-    cache = cache.replace(**match_varying_axes(cache._contents | cache._statistics, (k, usable)))
+    squares = jnp.where((start == 0)[..., None, None, None], 0, cache.q_squares)
+    if q is not None:
+        groups = as_float32(q).reshape(*k.shape[:-2], q.shape[-3] // k.shape[-3], *q.shape[-2:])
+        counted = usable[..., None, :, None] & (abs(groups) < 2.0**40)
+        squares += tokens.total(jnp.square(jnp.where(counted, groups, 0)).sum(-3))
+    cache = cache.replace(q_squares=squares)
+
     is_due = (lax.clz(start + counts) < lax.clz(start)) | ((start < _FEW) & (counts > 0))
-    # Every device must take the same pages, so with pages the lengths alone decide.
-    checks = is_due if cache._is_paged else _heads_to_check(cache, is_due, step)
-    return _slots.update_if(
-        checks.any(), lambda x: _fit(x, k, usable, readable, is_due, step), cache
-    )
+    # An example that a release without a mean and a spread saved goes on as it was.
+    was_fitted = ((cache.k_mean != 0) | (cache.k_spread != 1)).any((-2, -1))
+    heads = is_due[..., None] & (was_fitted | (start == 0)[..., None])
 
+    def fit(carry: tuple[Array, Rows]) -> tuple[Array, Rows]:
+        after = _fit(cache.replace(**carry[1]), k, usable, tokens, readable, heads)
+        return ~carry[0], {name: getattr(after, name) for name in carry[1]}
 
-def _heads_to_check(cache: Cache, is_due: Array, step: Step) -> Array:
-    """An example that a release without a mean and a spread saved goes on as it was."""
-    start, mean, spread = step.select_layer((cache.lengths, cache.k_mean, cache.k_spread))
-    was_fitted = ((mean != 0) | (spread != 1)).any((-2, -1))
-    return is_due[..., None] & (was_fitted | (start == 0)[..., None])
+    # A loop that runs at most once, because `lax.cond` would copy the arrays.
+    changing = {
+        name: x for name, x in (stored(cache) | calibration(cache)).items() if name[0] == "k"
+    }
+    carry = heads.any(), match_varying_axes(changing, (k, usable))
+    return cache.replace(**lax.while_loop(lambda carry: carry[0], fit, carry)[1])
 
 
 def _fit(
-    cache: Cache, k: Array, usable: Array, readable: Array | None, is_due: Array, step: Step
-) -> Cache:
-    heads = _heads_to_check(cache, is_due, step)
-    used = jnp.minimum(step.progress(cache)[1], cache.capacity)
-    if cache._is_paged:  # a few shared pages are copied, but never a long prompt that beams share
-        few, pages = jnp.where(is_due & (used < _SAMPLE), used, 0), -(-_SAMPLE // cache.k.shape[-2])
-        cache, _ = _pages.reserve(cache, jnp.zeros_like(used), few, _SAMPLE, pages, step.layer)
-        heads &= ~_pages.shares_a_page(cache, step.layer)[..., None]
-    old = Normalization(*step.select_layer((cache.k_mean, cache.k_spread)))
-    stride = jnp.maximum(-(-used // _SAMPLE), 1)[..., None]
-    slots = count_from(jnp.zeros_like(used), _SAMPLE) * stride
-    sample, _, is_key = _stored_keys(cache, slots, old, step)
-    is_key &= (slots < used[..., None])[..., None, :]
+    cache: State, k: Array, usable: Array, tokens: Padded, readable: Array | None, heads: Array
+) -> State:
+    heads &= ~storage_of(cache).is_shared()[..., None]  # rounding again would write those pages
+    old = Normalization(cache.k_mean, cache.k_spread)
+    used = jnp.minimum(slots_of(cache).end, cache.capacity)
+    slots, weights = _sample(used, _SAMPLE)
+    keys, _, is_key = _stored_keys(cache, slots, old)
     if readable is not None:
-        is_key &= _slots.read(readable, slots[..., None, :])
-    weights = jnp.concatenate([jnp.where(is_key, stride[..., None], 0), usable.astype("i4")], -1)
-    keys = jnp.where((weights > 0)[..., None], jnp.concatenate([sample, k], -2), 0)
-    weights = _without_outliers(keys, weights.astype(jnp.float32)[..., None])
+        is_key &= _rows.read(readable, [], [slots[..., None, :]])
+    offsets, new_weights = _sample(tokens.counts, min(tokens.seq, _SAMPLE))
+    weights = jnp.concatenate(
+        [jnp.where(is_key, weights, 0), jnp.where(tokens.pick(usable, offsets), new_weights, 0)], -1
+    )[..., None]
+    keys = jnp.where(weights > 0, jnp.concatenate([keys, tokens.pick(k, offsets)], -2), 0)
+    weights = _without_outliers(keys, weights)
 
     # Keys that are the values too must come back by a factor alone, whatever the queries are.
-    q_squares, are_values = step.select_layer(cache.q_squares), cache.v.shape[-1] == 0
-    q_squares = jnp.ones_like(q_squares) if are_values else q_squares
+    are_values = sizes(cache)[2] == 0
+    q_squares = jnp.ones_like(cache.q_squares) if are_values else cache.q_squares
     new = _normalization(keys, weights, q_squares, centred=not are_values)
 
-    is_recent = jnp.concatenate(
-        [2 * slots >= used[..., None], jnp.ones_like(k[..., 0, :, 0], bool)], -1
-    )
+    is_recent = jnp.concatenate([2 * slots >= used[..., None], offsets >= 0], -1)
     recent = jnp.where(is_recent[..., None, :, None], weights, 0)
-    is_better = _error(keys, recent, q_squares, old) > _WORTH_IT * _error(
-        keys, recent, q_squares, new
-    )
-    changes = heads & (is_better | (used == 0)[..., None])
-    return _round_again(cache, old, new, changes, jnp.where(changes.any(-1), used, 0), step)
+    old_error, new_error = (_error(keys, recent, q_squares, each) for each in (old, new))
+    changes = heads & ((old_error > _WORTH_IT * new_error) | (used == 0)[..., None])
+    return _round_again(cache, old, new, changes, jnp.where(changes.any(-1), used, 0))
+
+
+def _sample(counts: Array, size: int) -> tuple[Array, Array]:
+    """Indices spread evenly below `counts`, and [*batch, 1, size]: how many each stands for."""
+    stride = jnp.maximum(-(-counts // _SAMPLE), 1)[..., None]
+    indices = count_from(jnp.zeros_like(counts), size) * stride
+    return indices, jnp.where(indices < counts[..., None], stride, 0).astype("f4")[..., None, :]
 
 
 def _round_again(
-    cache: Cache, old: Normalization, new: Normalization, heads: Array, used: Array, step: Step
-) -> Cache:
+    cache: State, old: Normalization, new: Normalization, heads: Array, used: Array
+) -> State:
     """Change these heads' normalization, going through the `used` slots a block at a time."""
 
-    def one_block(block: Array, cache: Cache) -> Cache:
+    def one_block(block: Array, arrays: Rows) -> Rows:
+        own = cache.replace(**arrays)
         slots = count_from(jnp.zeros_like(used) + block * _SAMPLE, _SAMPLE)
-        keys, stored, is_key = _stored_keys(cache, slots, old, step)
+        keys, before, is_key = _stored_keys(own, slots, old)
         rows, changes = quantize("k", (keys - new.mean) / new.spread), is_key & heads[..., None]
-        rows["k"] = jnp.where(changes[..., None], rows["k"], stored["k"])
-        rows["k_scale"] = jnp.where(changes, rows["k_scale"], stored["k_scale"])
-        slots = jnp.where(slots < used[..., None], slots, cache.capacity)
-        return _edits.write_rows(cache, rows, slots, step.layer)
+        rows = {name: _rows.where_rows(changes, x, before[name]) for name, x in rows.items()}
+        own = storage_of(own).write(rows, jnp.where(slots < used[..., None], slots, cache.capacity))
+        return {name: getattr(own, name) for name in arrays}
 
-    cache = lax.fori_loop(jnp.int32(0), -(-used.max(initial=0) // _SAMPLE), one_block, cache)
-    own = [jnp.where(heads[..., None, None], x, y) for x, y in zip(new, old, strict=True)]
-    mean, spread = with_layer([cache.k_mean, cache.k_spread], own, step.layer)
-    return cache.replace(k_mean=mean, k_spread=spread)
+    blocks, arrays = -(-used.max(initial=0) // _SAMPLE), {"k": cache.k, "k_scale": cache.k_scale}
+    mean, spread = (_rows.where_rows(heads, x, y) for x, y in zip(new, old, strict=True))
+    arrays = lax.fori_loop(jnp.int32(0), blocks, one_block, arrays)
+    return cache.replace(**arrays, k_mean=mean, k_spread=spread)
 
 
-def _stored_keys(
-    cache: Cache, slots: Array, by: Normalization, step: Step
-) -> tuple[Array, dict[str, Array], Array]:
+def _stored_keys(cache: State, slots: Array, by: Normalization) -> tuple[Array, Rows, Array]:
     """The keys in these slots as floats and as stored, and which ones are neither lost nor NaN."""
-    stored = _edits.read_rows(cache, slots, step.layer)
-    is_key = (stored["k_scale"] >= 0) & jnp.isfinite(stored["k_scale"])
-    if cache._has_positions:
-        is_key &= stored["positions"] >= 0
-    scale = jnp.where(is_key, stored["k_scale"], 0)[..., None]
-    return stored["k"].astype(jnp.float32) * scale * by.spread + by.mean, stored, is_key
+    rows = storage_of(cache).read(slots[..., None, :])
+    is_key = (rows["k_scale"] >= 0) & jnp.isfinite(rows["k_scale"])
+    if cache.positions is not None or cache.oldest is not None:
+        is_key &= _rows.read(slots_of(cache).held_positions(), [], [slots[..., None, :]]) >= 0
+    scale = jnp.where(is_key, rows["k_scale"], 0)[..., None]
+    return rows["k"].astype(jnp.float32) * scale * by.spread + by.mean, rows, is_key
 
 
 def _without_outliers(keys: Array, weights: Array) -> Array:

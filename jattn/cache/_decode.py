@@ -1,59 +1,70 @@
-"""One step of decoding: store the new keys and values, and attend to all that is held."""
+"""One step of decoding: check it, append the new keys and values, and attend to all that is held."""
 
-import math
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jattn._core.checks import check_keywords
+from jattn._core.checks import as_array, check_floating, check_keywords
 from jattn._core.grid import Grid
-from jattn._core.nan import nan_where
 from jattn._core.qwix import without_qwix
-from jattn._dispatch.attention import attend
-from jattn._dispatch.options import Options, as_qkv, grid_of
-from jattn._engine.keys import Keys
+from jattn._dispatch.options import Options, grid_of
 from jattn._engine.sharding import shards
-from jattn.cache import _edits, _int8, _masks, _pages
-from jattn.cache._cache import KVCache
-from jattn.cache._calibration import calibrate
-from jattn.cache._checks import head_sizes
-from jattn.cache._slots import Ring, count_from, with_layer
+from jattn.cache import _append
+from jattn.cache._arguments import head_sizes
+from jattn.cache._attend import Queries
+from jattn.cache._codecs import codec_for
+from jattn.cache._later_keys import conflicts, may_hide_order, opening_terms, readable_slots
+from jattn.cache._mask_arrays import for_group
+from jattn.cache._slots import slots_of
+from jattn.cache._state import (
+    State,
+    edit,
+    left_to_xla,
+    of_layer,
+    sizes,
+    split_as,
+    stored,
+    with_layer,
+)
 from jattn.cache._step import Step, check_slots_are_positions
-from jattn.masks._kinds import Lengths, intersect
-
-Reading = tuple[Array, Keys, Options]
-"""The arguments with which a step calls `attend`."""
+from jattn.cache._storage import Rows
+from jattn.cache._tokens import Group, Padded
 
 _OPTIONS = ("mask", "bias", "score_mod", "sinks", "scale", "dropout_rate", "rng", "precision")
-_KEYWORDS = (*_OPTIONS, "backend", "return_lse", "lengths", "causal", "layer")
+_KEYWORDS = (*_OPTIONS, "backend", "return_lse", "lengths", "causal", "layer", "example_ids")
 
 
 @without_qwix
 def decode(
     q: ArrayLike,
-    k: ArrayLike,
+    k: ArrayLike | None,
     v: ArrayLike | None,
-    cache: KVCache,
+    cache: State,
     lengths: ArrayLike | None = None,
     *,
     causal: bool = True,
     layer: ArrayLike | None = None,
+    example_ids: ArrayLike | None = None,
     **options: Any,
-) -> tuple[Any, KVCache]:
+) -> tuple[Any, Any]:
     """Attention for the next tokens of each example: a prompt, a chunk or a single one.
 
     Args:
         q, k, v: the new tokens' own, as for `attention`. The first stands at `cache.lengths`, so
             rotate q and k with RoPE from there on. With `v=None` and a cache with `d_v=0`, the keys
-            are the values too and are stored once, as in latent attention.
+            are the values too and are stored once, as in latent attention. With `k=None` and
+            `v=None` nothing is stored, and the queries are those of the last tokens that were.
+        cache: a `KVCache`.
         lengths: how many of each example's tokens are real. The others are not stored, and give
             zeros.
         causal: if False, the mask alone decides among the stored and new tokens.
         layer: which entry to use of a cache with `batch=(layers, ...)`. It may be traced.
+        example_ids: [tokens], for a packed step, whose q, k and v have no batch axis. It gives each
+            token's example, or -1 for padding. An example's tokens are adjacent.
         **options: those of `attention`, less `q_offset`. The keys of a mask or bias array are the
             cache's slots.
 
@@ -69,184 +80,181 @@ def decode(
     if "q_offset" in options:
         raise TypeError("decode takes no q_offset: the cache places the tokens.")
     check_keywords("decode", options, _KEYWORDS)
-    keys_only = v is None
-    q, k, v = as_qkv(q, k, k if keys_only else v)
-    v = v[..., :0] if keys_only else v
-    grid = grid_of(q, k, v)
-    if (grid.q_len, grid.batch) != (grid.k_len, k.shape[:-3]):
+    q, stores = as_array("q", q), k is not None or v is not None
+    if stores:
+        k, v = _as_keys_and_values(k, v)
+    grid = grid_of(q, k, v) if stores else grid_of(q, q, q)
+    if stores and (grid.q_len, grid.batch) != (grid.k_len, jnp.shape(k)[:-3]):
         raise ValueError(
             f"decode needs a query, a key and a value for each new token, got q {q.shape} and "
-            f"k {k.shape}, read as [..., heads, seq, d]. The earlier tokens come from the cache."
+            f"k {jnp.shape(k)}, read as [..., heads, seq, d]. The earlier tokens come from the cache."
         )
-    checked = Options.of((*grid.batch, grid.q_len), **options)
-    step = Step.of(cache, grid.batch, grid.q_len, lengths, causal, layer, checked.mask)
-    result, after = _compiled(q, k, v, cache, step, checked)
-    step.raise_if_failed(cache, after, grid.q_len, checked.mask)
+    examples = Step.examples(cache, grid.batch, layer, example_ids)
+    checked = Options.of((*examples, grid.q_len), **options)
+    step = Step.of(
+        cache, grid.batch, grid.q_len, lengths, causal, layer, checked.mask, example_ids, stores
+    )
+    result, changes = _compiled_step(q, k, v, cache, step, checked)
+    after = cache.replace(**changes)
+    step.raise_if_failed(cache, after, checked)
     return result, after
 
 
+@without_qwix
+def append(cache: State, k: Any, v: Any, lengths: Any, layer: Any) -> Any:
+    """`KVCache.append`"""
+    k, v = _as_keys_and_values(k, v)
+    grid = grid_of(k, k, v)
+    step = Step.of(cache, grid.batch, grid.k_len, lengths, True, layer, None)
+    after = _compiled_append(k, v, cache, step)
+    step.raise_if_failed(cache, after)
+    return after
+
+
+def _as_keys_and_values(k: Any, v: Any) -> tuple[Array, Array]:
+    if k is None:
+        raise TypeError("k is None. To read without storing, pass None for both k and v.")
+    k = as_array("k", k)
+    check_floating(k=k)
+    return k, k[..., :0] if v is None else as_array("v", v)
+
+
 @jax.jit
-def _compiled(*args: Any) -> tuple[Any, KVCache]:
+def _compiled_step(q: Array, k: Any, v: Any, cache: State, step: Step, options: Options) -> Any:
+    with shards.on_mesh_of((q, k, v, cache, step, options)):
+        result, after, _ = advance(q, k, v, cache, step, options)
+    # Only what has changed, as whatever a compiled function returns is a copy.
+    return result, {name: x for name, x in vars(after).items() if x is not vars(cache)[name]}
+
+
+@jax.jit
+def _compiled_append(*args: Any) -> State:
     with shards.on_mesh_of(args):
-        return advance(*args)[:2]
+        return append_tokens(*args)
+
+
+def append_tokens(k: Array, v: Array, stack: State, step: Step) -> Any:
+    """`append` once its arguments are checked."""
+
+    def run(k: Array, v: Array, stack: State, step: Step) -> State:
+        cache, tokens = _checked(stack, step)
+        return with_layer(stack, _store(cache, None, k, v, tokens, None)[0])
+
+    arguments = k, v, stack, step
+    return (
+        run(*arguments)
+        if step.example_ids is None
+        else left_to_xla(run, split_as(stack), *arguments)
+    )
 
 
 def advance(
-    q: Array, k: Array, v: Array, cache: KVCache, step: Step, options: Options
-) -> tuple[Any, KVCache, Reading]:
-    """`decode` once its arguments are checked. Also gives what the queries read."""
-    _check_fits(cache, k, v, options)
-    real = step.real(q.shape[-2])[..., None, :]
-    q = jnp.where(real[..., None], q, 0)
-    grid = Grid(step.batch, k.shape[-3], q.shape[-3] // k.shape[-3], q.shape[-2], k.shape[-2])
-    failed = _find_problems(cache, step, grid, options)
-    if cache._is_int8:
-        start, counts = step.select_layer(cache.lengths), jnp.where(failed, 0, step.counts)
-        readable = _masks.readable_slots(cache, grid, options, start, counts)
-        cache = calibrate(cache, q, k, counts, readable, step)
-    rows = _encode(cache, k, v, step)
-    before, cache = (
-        cache,
-        (_append_to_pages if cache._is_paged else _append)(cache, rows, step, failed),
-    )
-    if cache._is_int8:
-        result, reading = _attend_int8(q, before, cache, rows, step, options)
-    else:
-        result, reading = _attend(q, before, cache, rows, step, options)
-    overflowed = step.overflowed(cache)[..., None, None]
-
-    def finish(x: Array, padding: float) -> Array:
-        own = range(real.ndim, x.ndim)
-        x = jnp.where(jnp.expand_dims(real, own), x, padding)
-        return nan_where(jnp.expand_dims(overflowed, own), x)
-
-    paddings = (0, -jnp.inf) if isinstance(result, tuple) else 0
-    return jax.tree.map(finish, result, paddings), cache, reading
+    q: Array, k: Any, v: Any, stack: State, step: Step, options: Options
+) -> tuple[Any, Any, Any]:
+    """`decode` once its arguments are checked. Also gives the `Queries`, unless they are packed."""
+    if step.example_ids is None:
+        return _advance(q, k, v, stack, step, options)
+    specs = jax.P(*shards.type_spec(q)[:1]), split_as(stack)
+    return *left_to_xla(lambda *x: _advance(*x)[:2], specs, q, k, v, stack, step, options), None
 
 
-def _find_problems(cache: KVCache, step: Step, grid: Grid, options: Options) -> Array:
-    """The examples that have overflowed, or do so now. Only a lack of pages is found later."""
-    (start, used), failed = step.progress(cache), step.select_layer(cache.overflowed)
-    for flags, _ in step.problems(cache, start, used, grid.q_len, options.mask):
-        failed |= flags
-    return failed | _masks.is_refused(cache, grid, options.mask, step.causal, start, step.counts)
-
-
-def _encode(cache: KVCache, k: Array, v: Array, step: Step) -> dict[str, Array]:
-    """The new tokens in the form of the cache's `_contents`."""
-    if cache._is_int8:
-        rows = _int8.encode(cache, k, v, step)
-    else:
-        rows = {"k": k.astype(cache.k.dtype), "v": v.astype(cache.v.dtype)}
-    if cache._has_positions:
-        positions = count_from(step.select_layer(cache.lengths), k.shape[-2])
-        rows["positions"] = positions[..., None, :] + jnp.zeros_like(k[..., 0], jnp.int32)
-    return rows
-
-
-def _append(cache: KVCache, rows: dict[str, Array], step: Step, failed: Array) -> KVCache:
-    (start, used), counts = step.progress(cache), jnp.where(failed, 0, step.counts)
-    ring, places = Ring(cache.capacity, cache.keep), count_from(used, rows["k"].shape[-2])
-    slots = jnp.where(ring.holds(places, used + counts), ring.slots(places), cache.capacity)
-    cache = _edits.write_rows(cache, rows, slots, step.layer)
-    return _with_progress(cache, start + counts, failed, step)
-
-
-@_edits.compiled
-def _append_to_pages(cache: Any, rows: dict[str, Array], step: Step, failed: Array) -> KVCache:
-    start, seq = step.select_layer(cache.lengths), rows["k"].shape[-2]
-    end = start + jnp.where(failed, 0, step.counts)
-    cache, found = _pages.reserve(cache, start, end, seq, 1, step.layer)
-    end, places = jnp.where(found, end, start), count_from(start, seq)
-    slots = jnp.where(places < end[..., None], places, cache.capacity)
-    cache = _edits.write_rows(cache, rows, slots, step.layer)
-    return _with_progress(cache, end, failed | ~found, step)
-
-
-def _with_progress(cache: KVCache, lengths: Array, overflowed: Array, step: Step) -> KVCache:
-    return cache.replace(
-        lengths=with_layer(cache.lengths, lengths, step.layer),
-        overflowed=with_layer(cache.overflowed, overflowed, step.layer),
-    )
-
-
-def _attend(
-    q: Array, before: KVCache, cache: Any, rows: dict[str, Array], step: Step, options: Options
-) -> tuple[Any, Reading]:
-    start, end = step.select_layer((before.lengths, cache.lengths))
-    seq, contents, layer = q.shape[-2], cache._contents, step.layer
-    mask = intersect(options.mask, _masks.reach(cache, step.causal, options.mask))
-    options = options.replace(mask=mask, q_offset=start, q_offset_is_zero=False)
-    in_ring = None
-
-    if cache._is_paged:
-        slots = cache.page_table.shape[-1] * cache.k.shape[-2]
-        options = _masks.with_more_slots(options, cache.capacity, slots)
-        contents["page_table"] = cache.page_table
-    if cache.window is not None:
-        ring = Ring(cache.capacity, cache.keep)
-        if not jax.export.is_symbolic_dim(seq) and cache.window + seq <= ring.size:
-            positions = ring.positions(end)
-        else:  # the later tokens have overwritten keys that the earlier ones need
-            join = partial(_join, axis=start.ndim + 1)
-            contents, layer = jax.tree.map(join, step.select_layer(before._contents), rows), None
-            positions = jnp.concatenate([ring.positions(start), count_from(start, seq)], -1)
-        if not cache._has_positions:
-            in_ring = positions
-
-    def reading(contents: dict[str, Array], readable: Array) -> Reading:
-        fields: dict[str, Any] = dict(contents)
-        if cache.v.shape[-1] == 0:  # the keys are the values too
-            fields |= {"v": fields["k"], "v_scale": fields.get("k_scale")}
-        if cache._is_paged and start.ndim > 1:
-            fields = _in_one_pool(fields)
-        keys = Keys(**{"positions": in_ring} | fields)
-        return q, keys, options.replace(mask=intersect(options.mask, Lengths(readable)))
-
-    readable = jnp.where(end > start, end, 0)  # an example without new tokens costs nothing
-    if layer is None:
-        own = reading(contents, readable)
-        return attend(*own), own
-    own = reading(step.select_layer(contents), readable)
-    if cache._is_paged and start.ndim > 1:
-        return attend(*own), own
-    stack = Keys(**contents)
-    stack = stack.replace(v=stack.k, v_scale=stack.k_scale) if cache.v.shape[-1] == 0 else stack
-    return attend(q, own[1].replace(**stack.stored, entry=layer), own[2]), own
-
-
-def _attend_int8(
-    q: Array, before: KVCache, cache: Any, rows: dict[str, Array], step: Step, options: Options
-) -> tuple[Any, Reading]:
-    adapted, exact = _int8.adapt_query(cache, q, step, options)
-    quicker = _int8.without_needless_shift(exact)
-    result, (_, keys, read) = _attend(adapted, before, cache, rows, step, quicker)
-    reading = adapted, keys, read.replace(score_mod=exact.score_mod)
-    if options.return_lse:
-        return (_int8.adapt_output(cache, result[0], q, step), result[1]), reading
-    return _int8.adapt_output(cache, result, q, step), reading
-
-
-def _join(old: Array, new: Array, axis: int) -> Array:
-    return shards.on_shards(lambda both: jnp.concatenate(both, axis), (old, new), axis + 1)
-
-
-def _in_one_pool(fields: dict[str, Any]) -> dict[str, Any]:
-    """Join the pools of a cache with several batch axes, which copies them."""
-    table = fields.pop("page_table")
-    axes, pages = table.ndim - 2, fields["k"].shape[-3]
-    pools = jnp.arange(math.prod(table.shape[:axes]), dtype=jnp.int32)
-    table = jnp.where(table < 0, -1, table + pages * pools.reshape(*table.shape[:axes], 1, 1))
-    joined = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, axes, 0), 1, axes + 2), fields)
-    return joined | {"page_table": table}
-
-
-def _check_fits(cache: KVCache, k: Array, v: Array, options: Options) -> None:
-    held, given = cache._head_sizes, head_sizes(k, v)
-    if held != given:
+def _advance(
+    q: Array, k: Any, v: Any, stack: State, step: Step, options: Options
+) -> tuple[Any, State, Queries]:
+    kv_heads, d_k, _ = sizes(stack)
+    if q.shape[-1] != d_k or q.shape[-3] % kv_heads:
         raise ValueError(
-            f"The cache has (num_kv_heads, d_k, d_v) = {held}, but the new tokens have {given}. "
-            "Create the cache with the layer's sizes."
+            f"The cache has {kv_heads} key/value heads of width {d_k}, which do not suit q "
+            f"{q.shape}, read as [..., heads, seq, d]. Create the cache with the layer's sizes."
         )
     if options.bias is not None:
-        check_slots_are_positions(cache)
+        check_slots_are_positions(stack)
+    grid = Grid(step.batch, kv_heads, q.shape[-3] // kv_heads, step.seq, stack.capacity)
+    cache, tokens = _checked(stack, step)
+    start, displaced = step.start(cache, tokens), None
+    q = jnp.where(tokens.real[..., None, :, None], q, 0) if step.is_ragged else q
+    if step.causal and (opening_terms(options.mask) or may_hide_order(options, step.seq)):
+        cache = _refuse_unclear_masks(cache, tokens, start, options, grid=grid)
+    tokens = tokens.replace(counts=jnp.where(cache.overflowed, 0, tokens.counts))
+    if step.stores:
+        readable = _readable(cache, tokens, options, grid)
+        cache, tokens, displaced = _store(cache, q, k, v, tokens, readable, sets_aside=True)
+
+    queries = Queries(q, start, tokens, cache, displaced, step, grid, options)
+    result, after = queries.attend(), with_layer(stack, cache)
+    paddings = (0, -jnp.inf) if options.return_lse else 0
+    result = jax.tree.map(lambda x, p: step.padded_with(x, p, after, q.ndim - 2), result, paddings)
+    return result, after, queries
+
+
+def _checked(stack: State, step: Step) -> tuple[State, Padded]:
+    """This layer's cache, with the examples that cannot take the step marked as overflowed."""
+    cache = of_layer(stack, step.layer)
+    tokens = step.tokens(cache)
+    failed = step.failures(stack, cache, tokens)
+    return cache.replace(overflowed=failed), tokens.replace(
+        counts=jnp.where(failed, 0, tokens.counts)
+    )
+
+
+def _grid_of(group: Group, grid: Grid) -> Grid:
+    if group.tokens is None:
+        return grid
+    return replace(grid, batch=group.tokens.shape[:1], q_len=group.tokens.shape[1])
+
+
+@edit
+def _refuse_unclear_masks(
+    cache: State, tokens: Padded, start: Array, options: Options, *, grid: Grid
+) -> State:
+    def of_group(group: Group) -> tuple[Array, Array]:
+        own, by_slot = for_group(options, group, grid), slots_of(cache).are_positions
+        first, end = (
+            group.of_examples(start) + group.offsets,
+            group.of_examples(start + tokens.counts),
+        )
+        return conflicts(own, _grid_of(group, grid), by_slot, first, group.counts, end)
+
+    opens, ordered = map(tokens.any_of, zip(*map(of_group, tokens.groups()), strict=True))
+    return cache.replace(overflowed=cache.overflowed | (opens & ordered))
+
+
+def _readable(cache: State, tokens: Padded, options: Options, grid: Grid) -> Array | None:
+    """For a codec that learns from the keys: the slots that are no padding, if any may be."""
+
+    def find(start: Array, tokens: Padded, options: Options) -> Array | None:
+        group = tokens.with_last_token()
+        own = for_group(options, group, grid)
+        return readable_slots(own, _grid_of(group, grid), start + group.offsets, group.counts)
+
+    if not codec_for(cache.k.dtype).empty_calibration((), 0):
+        return None
+    specs = jax.P(*shards.type_spec(cache.lengths))
+    return left_to_xla(find, specs, cache.lengths, tokens, options)
+
+
+def _store(
+    cache: State,
+    q: Any,
+    k: Array,
+    v: Array,
+    tokens: Padded,
+    readable: Any,
+    sets_aside: bool = False,
+) -> tuple[State, Padded, Rows | None]:
+    """The cache with the tokens, those that found room, and the keys that they displaced."""
+    if sizes(cache) != head_sizes(k, v):
+        raise ValueError(
+            f"The cache has (num_kv_heads, d_k, d_v) = {sizes(cache)}, but the new tokens have "
+            f"{head_sizes(k, v)}. Create the cache with the layer's sizes."
+        )
+    codec, displaced = codec_for(cache.k.dtype), None
+    cache, tokens = _append.reserve(_append.give_back(cache), tokens)
+    cache = codec.calibrate(cache, q, k, tokens, readable)
+    rows = {n: x for n, x in codec.encode(cache, k, v, tokens).items() if n in stored(cache)}
+    if cache.positions is not None:
+        positions = (tokens.spread(cache.lengths) + tokens.offsets)[..., None, :]
+        rows["positions"] = positions + jnp.zeros_like(k[..., 0], jnp.int32)
+    if sets_aside and slots_of(cache).displaces(tokens.seq):
+        rows, displaced = _append.set_aside(cache, rows, tokens)
+    return _append.write(cache, rows, tokens), tokens, displaced

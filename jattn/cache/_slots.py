@@ -1,115 +1,242 @@
-"""Where a cache holds each token, and how new ones get there without a copy of the rest."""
+"""Which position lies in which slot: in order, after eviction, or in a ring that rolls.
 
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+A token's place counts the slots that were filled before it. It is the token's slot, until a ring
+wraps around. An empty slot has the position -1.
+"""
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jattn._backends.native.store import store
-from jattn._engine.sharding.shards import on_shards
+import jattn.masks as masks
+from jattn._core.checks import INT32_MAX
+from jattn.cache._rows import count_from, cut_or_pad
+from jattn.cache._state import State, sizes
+from jattn.cache._storage import Spans, storage_of
 
 
-class Ring(NamedTuple):
-    """A rolling cache's slots: the first `keep` stay, and the others are used in turn."""
+def slots_of(cache: State) -> "InOrder":
+    if cache.window is not None:
+        return Rolling(cache)
+    return (InOrder if cache.positions is None else Evicted)(cache)
 
-    capacity: int
-    keep: int
+
+class InOrder:
+    """The token at position p is in slot p."""
+
+    are_positions = True  # so no position reaches the capacity, and a mask may go by slot
+
+    def __init__(self, cache: State) -> None:
+        self.cache, self.capacity = cache, cache.capacity
 
     @property
-    def size(self) -> int:
-        return self.capacity - self.keep
+    def end(self) -> Array:
+        """The next token's place."""
+        return self.cache.lengths
 
-    def slots(self, positions: Array) -> Array:
-        in_turn = self.keep + (positions - self.keep) % self.size
-        return jnp.where(positions < self.keep, positions, in_turn)
+    @property
+    def limit(self) -> int:
+        """No place reaches this."""
+        return self.capacity
 
-    def holds(self, positions: Array, lengths: Array) -> Array:
-        """Is each of these tokens among the first or the latest of its example?"""
-        end = lengths[..., None]
-        return (positions < end) & ((positions < self.keep) | (positions >= end - self.size))
+    def slot_of(self, places: Array, end: Array) -> Array:
+        """The capacity stands for a token that is not held once the places up to `end` are."""
+        return jnp.where(places < end, places, self.capacity)
 
-    def positions(self, lengths: Array) -> Array:
-        """[..., capacity]: the position of the token in each slot, or -1 if there is none yet."""
-        slots, last = count_from(jnp.zeros_like(lengths), self.capacity), lengths[..., None] - 1
+    def spans(self, first: Array, end: Array) -> Spans:
+        """The slots of these places."""
+        return [(first, end)]
+
+    def positions(self) -> Array:
+        """[*batch, kv_heads or 1, capacity]"""
+        slots = self._all()
+        return jnp.where(slots < self.cache.lengths[..., None], slots, -1)[..., None, :]
+
+    def held_positions(self) -> Array:
+        """`positions`, without those that are lost."""
+        return self.positions()
+
+    def mask(self, ahead: int | None) -> masks.Mask | None:
+        """The keys that a token reads, with up to `ahead` later ones."""
+        return None if ahead is None else masks.window(None, ahead)
+
+    def displaces(self, seq: int) -> bool:
+        """Might a step's later tokens overwrite keys that its earlier ones need?"""
+        return False
+
+    def is_lost(self, positions: Array) -> Array:
+        """For [*batch, n] positions: did the example have that token, and lose it unasked?"""
+        return jnp.zeros_like(positions, bool)
+
+    def lacks_keys_for(self, position: Array) -> Array:
+        """Does a query at this position, or after it, need a key that is lost?"""
+        return jnp.zeros_like(position, bool)
+
+    def truncated(self, lengths: Array) -> State:
+        """Without the tokens from these positions on."""
+        cache = self.cache.replace(lengths=lengths)
+        if cache.positions is not None:
+            kept = cache.positions < lengths[..., None, None]
+            cache = cache.replace(positions=jnp.where(kept, cache.positions, -1))
+        if cache.oldest is not None:
+            cache = cache.replace(oldest=jnp.minimum(cache.oldest, lengths))
+        return release(cache)
+
+    def rewound(self, lengths: Array) -> State:
+        """`truncated`, for an example that goes on with its earlier tokens."""
+        return self.truncated(lengths)
+
+    def _all(self) -> Array:
+        return count_from(jnp.zeros_like(self.cache.lengths), self.capacity)
+
+
+class Evicted(InOrder):
+    """After `select`, `cache.positions` says where each slot's token stands."""
+
+    are_positions = False
+
+    @property
+    def end(self) -> Array:
+        after = self._all()[..., None, :] + 1
+        return jnp.where(self.cache.positions >= 0, after, 0).max((-2, -1))
+
+    def positions(self) -> Array:
+        return self.cache.positions
+
+    def selected(self, lists: Array) -> State:
+        """Move the tokens of these slots, [*batch, kv_heads or 1, n], to the first ones."""
+        cache, count, slots = self.cache, lists.shape[-1], self._all()
+        positions = jnp.take_along_axis(cache.positions, lists, -1, mode="clip")
+        positions = cut_or_pad(jnp.where(lists >= 0, positions, -1), self.capacity, -1)
+        rows, end = storage_of(cache).read(lists), (lists >= 0).sum(-1, dtype=jnp.int32).max(-1)
+        # Tokens that stay where they are may go on sharing their pages.
+        stays = (lists == slots[..., None, :count]).all(-2).sum(-1, dtype=jnp.int32)
+        stays = jnp.where(cache.overflowed, self.end, stays)
+        end = jnp.where(cache.overflowed, stays, end)
+        after = storage_of(cache).release(slots < stays[..., None])
+        after = storage_of(after).reserve([(stays, end)])
+        moves = (slots >= stays[..., None]) & ~after.overflowed[..., None]
+        targets = jnp.where(moves & (slots < end[..., None]), slots, self.capacity)
+        kept = jnp.where((slots < stays[..., None])[..., None, :], cache.positions, -1)
+        after = storage_of(after).write(rows, targets[..., :count])
+        return release(after.replace(positions=jnp.where(moves[..., None, :], positions, kept)))
+
+
+class Rolling(InOrder):
+    """The first `keep` slots stay, and the others are used in turn.
+
+    After a rewind, a forgotten token's slot would pass for that of the older one that it replaced.
+    That older token is lost. With pages, all before `cache.oldest` are. Without, the stored format
+    has no leaf to spare, so the slot itself is marked: see `_marks`.
+    """
+
+    are_positions = False
+
+    def __init__(self, cache: State) -> None:
+        super().__init__(cache)
+        self.window, self.keep = cache.window or 0, cache.keep
+        self.size = self.capacity - self.keep
+
+    @property
+    def limit(self) -> int:
+        return INT32_MAX
+
+    def slot_of(self, places: Array, end: Array) -> Array:
+        is_kept = places < self.keep
+        slots = jnp.where(is_kept, places, self.keep + (places - self.keep) % self.size)
+        held = (places < end) & (is_kept | (places >= end - self.size))
+        return jnp.where(held, slots, self.capacity)
+
+    def spans(self, first: Array, end: Array) -> Spans:
+        rolling = jnp.maximum(jnp.maximum(first, self.keep), end - self.size)
+        start = self.keep + (rolling - self.keep) % self.size
+        stop = start + (end - rolling)
+        wrapped = jnp.full_like(start, self.keep), stop - self.size
+        kept = first, jnp.minimum(end, self.keep)
+        return [kept, (start, jnp.minimum(stop, self.capacity)), wrapped]
+
+    def positions(self) -> Array:
+        if self.cache.positions is not None:
+            return self.cache.positions
+        return self.by_turn()[..., None, :]
+
+    def by_turn(self) -> Array:
+        """[*batch, capacity]: the last position that each slot was given."""
+        slots, last = self._all(), self.cache.lengths[..., None] - 1
         in_turn = last - (last - slots) % self.size
         return jnp.where(slots > last, -1, jnp.where(slots < self.keep, slots, in_turn))
 
+    def held_positions(self) -> Array:
+        return jnp.where(self.is_lost(self.by_turn())[..., None, :], -1, self.positions())
 
-def count_from(start: Array, count: int) -> Array:
-    """[..., count]: each example's `start`, and the integers after it."""
-    return start[..., None] + jnp.arange(count, dtype=jnp.int32)[(None,) * start.ndim]
+    def mask(self, ahead: int | None) -> masks.Mask | None:
+        recent = masks.window(self.window, ahead)
+        if not self.keep:
+            return recent
+        return (recent | masks.lengths(self.keep)) & masks.window(None, ahead)
+
+    def displaces(self, seq: int) -> bool:
+        return jax.export.is_symbolic_dim(seq) or self.window + seq > self.size
+
+    def is_lost(self, positions: Array) -> Array:
+        cache, end = self.cache, self.cache.lengths[..., None]
+        slots = self.slot_of(positions, end)
+        if cache.oldest is None:
+            marks = _marks(storage_of(cache).read(slots[..., None, :]))
+            lost = ~(marks > jnp.finfo(marks.dtype).min).any(-2)
+        else:
+            lost = positions < cache.oldest[..., None]
+        return (positions >= self.keep) & (positions < end) & (lost | (slots == self.capacity))
+
+    def lacks_keys_for(self, position: Array) -> Array:
+        return self.is_lost(jnp.maximum(position - self.window, self.keep)[..., None])[..., 0]
+
+    def without_old_pages(self) -> State:
+        """Give back the pages behind the window, but for a page's worth to rewind into."""
+        cache = self.cache
+        behind = cache.lengths - min(self.window + cache.k.shape[-2], self.size)
+        return release(cache.replace(oldest=jnp.maximum(cache.oldest, behind)))
+
+    def rewound(self, lengths: Array) -> State:
+        after = Rolling(self.truncated(lengths))
+        turn = after.by_turn()
+        overwritten = (turn >= self.keep) & (turn < self.cache.lengths[..., None] - self.size)
+        return release(after.with_lost(overwritten))
+
+    def with_lost(self, lost: Array) -> State:
+        """Note that the tokens of these slots, [*batch, capacity], are lost too."""
+        cache = self.cache
+        if cache.oldest is not None:
+            oldest = jnp.where(lost, self.by_turn() + 1, 0).max(-1)
+            return cache.replace(oldest=jnp.maximum(cache.oldest, oldest))
+        marks = _marks(vars(cache))
+        marks = jnp.where(lost[..., None, :], jnp.finfo(marks.dtype).min, marks)
+        if "k_scale" in vars(cache):
+            return cache.replace(k_scale=marks)
+        return cache.replace(k=jnp.asarray(cache.k).at[..., 0].set(marks))
+
+    def selected(self, lists: Array) -> State:
+        """A position decides its slot, so the tokens stay where they are."""
+        cache, lists = self.cache, jnp.where(lists < 0, self.capacity, lists)
+        chosen = jnp.zeros((*lists.shape[:-1], self.capacity), bool)
+        chosen = jnp.put_along_axis(chosen, lists, True, -1, inplace=False, mode="drop")
+        kept = chosen | cache.overflowed[..., None, None]
+        return release(cache.replace(positions=jnp.where(kept, cache.positions, -1)))
 
 
-def of_layer(stacked: Any, layer: Array | None) -> Any:
-    """One layer's entry of each array. Without a layer, the arrays as they are."""
-    if layer is None:
-        return stacked
-    return jax.tree.map(lambda x: x.at[layer].get(mode="clip"), stacked)
+def _marks(rows: dict[str, Array]) -> Array:
+    """A lost key's scale, or else its first feature, is the lowest finite number, or NaN."""
+    return rows["k_scale"] if "k_scale" in rows else rows["k"][..., 0]
 
 
-def with_layer(stacked: Any, own: Any, layer: Array | None) -> Any:
-    """Small arrays with one layer's entries replaced. Without a layer, `own`."""
-    if layer is None:
-        return own
-    return jax.tree.map(lambda x, y: jnp.where(is_layer(layer, x.shape), y[None], x), stacked, own)
+def release(cache: State) -> State:
+    """Give back the pages that hold no token."""
+    if cache.page_table is None:
+        return cache
+    return storage_of(cache).release((slots_of(cache).held_positions() >= 0).any(-2))
 
 
-def is_layer(layer: Array, shape: tuple[int, ...]) -> Array:
-    """[layers, 1, ...], for an array of this shape."""
-    return jnp.expand_dims(jnp.arange(shape[0], dtype=jnp.int32) == layer, range(1, len(shape)))
-
-
-def update_if(condition: Array, update: Callable[[Any], Any], arrays: Any) -> Any:
-    """A loop that runs at most once, because `lax.cond` would copy the arrays."""
-    once = lax.while_loop(lambda x: x[0], lambda x: (~x[0], update(x[1])), (condition, arrays))
-    return once[1]
-
-
-def read(stored: Array, slots: Array) -> Array:
-    """The rows in `slots`, [..., heads or 1, n], of [..., heads, capacity, ...]."""
-    indices = jnp.expand_dims(slots, range(slots.ndim, stored.ndim))
-    return jnp.take_along_axis(stored, indices, slots.ndim - 1, mode="clip")
-
-
-def write(stored: Array, new: Array, slots: Array, layer: Array | None = None) -> Array:
-    """Put the new rows in their slots, [..., seq], and drop those whose slot is the capacity.
-
-    With `layer`, only `stored` has an axis for the layers. A pool's slots take up two axes.
-    """
-    if layer is not None:
-        capacity = math.prod(stored.shape[slots.ndim + 1 :][: stored.ndim - new.ndim])
-        shape = len(stored), *slots.shape
-        new, slots = new[None], jnp.where(is_layer(layer, shape), slots[None], capacity)
-    arrays = stored, new, slots[..., None, :]
-    return on_shards(lambda arrays: store(_scatter, *arrays), arrays, slots.ndim + 1)
-
-
-def _scatter(stored: Array, new: Array, slots: Array) -> Array:
-    if slots.ndim > 2 and new.shape[0] == stored.shape[0]:
-        return jax.vmap(_scatter)(stored, new, slots)  # map_axes would make XLA copy the cache
-    axis = slots.ndim - 1
-    sizes = stored.shape[axis:][: 1 + stored.ndim - new.ndim]
-    # One more row to drop, as XLA turns a scatter of a single row into a copy of the cache.
-    new = jnp.pad(new, [(0, int(each == axis)) for each in range(new.ndim)])
-    ends = [(0, 0)] * (axis - 1) + [(0, 1)]
-    slots = jnp.pad(slots[..., 0, :], ends, constant_values=math.prod(sizes))
-
-    def indices(slots: Array) -> tuple[Array, ...]:  # reshaping a pool may copy it too
-        return (slots,) if len(sizes) == 1 else jnp.divmod(slots, sizes[1])
-
-    if axis == 1:
-        return stored.at[:, *indices(slots)].set(new, mode="drop")
-    # A stack, whose layers drop their rows except for one. So `new` is not repeated for them.
-    rank, indexed = axis - 2, (0, *range(axis, axis + len(sizes)))
-    axes = lax.ScatterDimensionNumbers(
-        update_window_dims=(rank, *range(rank + 2, new.ndim - 1)),
-        inserted_window_dims=indexed,
-        scatter_dims_to_operand_dims=indexed,
-        operand_batching_dims=tuple(range(1, rank + 1)),
-        scatter_indices_batching_dims=tuple(range(rank)),
-    )
-    places = jnp.stack([lax.argmin(slots, 0, jnp.int32), *indices(slots.min(0))], -1)
-    return lax.scatter(stored, places, new[0], axes, mode="drop")
+def positions_by_head(cache: State) -> Array:
+    """[*batch, kv_heads, capacity]"""
+    shape = (*cache.lengths.shape, sizes(cache)[0], cache.capacity)
+    return jnp.broadcast_to(slots_of(cache).held_positions(), shape)

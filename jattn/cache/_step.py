@@ -5,175 +5,242 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
-from jattn._core.checks import INT32_MAX, Shape, as_integers, concrete, saturated
-from jattn._core.grid import batch_axes
-from jattn.cache._cache import KVCache
-from jattn.cache._checks import raise_if_overflowed
-from jattn.cache._edits import slots_in_use
-from jattn.cache._masks import needs_probing, openers
-from jattn.cache._slots import count_from, of_layer
-from jattn.masks._kinds import Lengths, Mask, has_entry_per_key
+from jattn._core.checks import INT32_MAX, Shape, concrete
+from jattn._core.nan import nan_where
+from jattn._dispatch.options import Options
+from jattn._engine.sharding.shards import type_spec
+from jattn.cache._arguments import as_layer, as_lengths, raise_if_overflowed
+from jattn.cache._later_keys import may_hide_order, opening_terms
+from jattn.cache._packing import Packing, as_example_ids
+from jattn.cache._slots import slots_of
+from jattn.cache._state import State, left_to_xla, of_layer
+from jattn.cache._storage import check_pool
+from jattn.cache._tokens import Packed, Padded
+from jattn.masks._kinds import And, Mask, has_entry_per_key
+from jattn.masks._normal_form import operands
+from jattn.masks._selected import Selected
 
 
 class Step(struct.PyTreeNode):
-    counts: Array  # the real tokens: one number, or one per example
+    counts: Array | None  # the real tokens, if not all: one number, or one per example
+    example_ids: Array | None
     layer: Array | None  # the entry of a stack of caches
-    batch: Shape = struct.field(pytree_node=False)
+    batch: Shape = struct.field(pytree_node=False)  # of the examples, in a packed step too
+    seq: int = struct.field(pytree_node=False)
     causal: bool = struct.field(pytree_node=False)
+    stores: bool = struct.field(pytree_node=False)  # or else its queries are the last tokens stored
+
+    @staticmethod
+    def examples(cache: Any, batch: Shape, layer: Any, example_ids: Any) -> Shape:
+        """The cache's batch, once the new tokens' is known to suit it."""
+        if not isinstance(cache, State):
+            raise TypeError(f"cache must come from KVCache.create, got {type(cache).__name__}.")
+        own = cache.lengths.shape[layer is not None :]
+        if example_ids is not None and (batch or len(own) != 1 or own[0] == 0):
+            raise ValueError(
+                "With example_ids, the new tokens have no batch axis and the cache has one, after "
+                f"a stack's layers. Got batch {batch} and a cache for batch {cache.lengths.shape}."
+            )
+        if example_ids is None and batch != own:
+            raise ValueError(
+                f"The new tokens have batch {batch}, but the cache is for batch "
+                f"{cache.lengths.shape}. One token per example still needs its axis, as in "
+                "x[:, None]. An input without a batch needs batch=() or example_ids=, and layer= "
+                "goes with batch=(layers, ...)."
+            )
+        return own
 
     @classmethod
     def of(
-        cls, cache: Any, batch: Shape, seq: int, lengths: Any, causal: Any, layer: Any, mask: Any
+        cls,
+        cache: Any,
+        batch: Shape,
+        seq: int,
+        lengths: Any,
+        causal: Any,
+        layer: Any,
+        mask: Any,
+        example_ids: Any = None,
+        stores: bool = True,
     ) -> "Step":
         """Check the arguments. Raises if the tokens are known not to fit."""
-        if not isinstance(cache, KVCache):
-            raise TypeError(f"cache must come from KVCache.create, got {type(cache).__name__}.")
+        batch = cls.examples(cache, batch, layer, example_ids)
+        check_pool(cache)
         if not isinstance(causal, bool):
             raise TypeError(f"causal must be True or False, got {type(causal).__name__}.")
-        if batch != cache.lengths.shape[layer is not None :]:
+        if lengths is not None and example_ids is not None:
+            raise TypeError("Give lengths or example_ids, not both. An id of -1 marks padding.")
+        if layer is not None and cache.page_table is not None and not batch:
             raise ValueError(
-                f"The new tokens have batch {batch} and length {seq}, but the cache is for batch "
-                f"{cache.lengths.shape}. One token per example still needs its axis, as in "
-                "x[:, None]. An input without a batch needs batch=(), and layer= goes with "
-                "batch=(layers, ...)."
+                "A paged stack needs an axis for its examples: create it with "
+                f"batch=({len(cache.lengths)}, 1), and give the input that axis too."
             )
-        if has_entry_per_key(mask):
-            check_slots_are_positions(cache)
-            for part in mask.parts():
-                part.check_known(cache.capacity)
-        counts = seq if lengths is None else lengths
-        symbolic = jax.export.is_symbolic_dim(seq)
-        array = jnp.asarray(seq) if counts is seq else as_integers("lengths", counts)
-        if array.shape not in ((), batch):
-            raise ValueError(
-                f"lengths must have shape {batch}, one per example, got {array.shape}."
-            )
+        _check_mask(cache, mask, stores)
         step = cls(
-            array if array.dtype == jnp.int32 else saturated(array),
-            _as_layer(layer, cache),
-            batch,
-            causal,
+            None if lengths is None else as_lengths(lengths, batch),
+            None if example_ids is None else as_example_ids(example_ids, seq, batch[0]),
+            as_layer(layer, cache.lengths.shape),
+            *(batch, seq, causal, stores),
         )
-
-        new, state = None if symbolic else concrete(counts), concrete(_progress(cache))
-        if layer is not None and state is not None:
-            state = None if concrete(layer) is None else state[:, int(layer)]
-        if new is not None:
-            start, used = (None, None) if state is None else state
-            for flags, message in step.replace(counts=new).problems(cache, start, used, seq, mask):
-                if flags.any():
-                    raise ValueError(message())
+        if not jax.export.is_symbolic_dim(seq):
+            step._raise_if_known_to_fail(
+                cache, seq if lengths is None else lengths, example_ids, layer
+            )
         return step
 
-    def progress(self, cache: KVCache) -> tuple[Array, Array]:
-        """This layer's next positions, and the slots that it has used."""
-        start = self.select_layer(cache.lengths)
-        if _has_freed_slots(cache):
-            return start, slots_in_use(self.select_layer(cache._contents["positions"]))
-        return start, start
+    @property
+    def is_ragged(self) -> bool:
+        return self.counts is not None or self.example_ids is not None
 
-    def problems(
-        self, cache: KVCache, start: Any, used: Any, seq: int, mask: Mask | None
-    ) -> Iterator[tuple[Any, Callable[[], str]]]:
-        """For each way to fail, the examples concerned and a message. NumPy arrays work too."""
-        counts = self.counts
-        yield (
-            (counts < 0) | (counts > seq),
-            lambda: f"lengths must lie between 0 and the {seq} new tokens, got {counts.tolist()}.",
-        )
-        if start is None:
-            return
-        if cache.window is None:
-            yield (
-                counts > cache.capacity - used,
-                lambda: (
-                    f"The cache would overflow: its capacity is {cache.capacity} and the examples "
-                    f"need {(used + counts).tolist()}. Give it a larger capacity, or a window so "
-                    "that it rolls."
-                ),
-            )
-        if not cache._slots_are_positions:
-            yield (
-                (counts > 0) & (start > INT32_MAX - seq),
-                lambda: f"Positions end at {INT32_MAX:,}. Reset the examples that near it.",
-            )
-        for prefix in (each.n for each in openers(mask) if type(each) is Lengths):
-            n = prefix if isinstance(start, Array) else concrete(prefix)
-            if n is not None:
-                n = n.reshape(batch_axes("prefix_lm's n", n.shape, self.batch))
-                yield (
-                    (counts > 0) & (n.astype(start.dtype) > start + counts),
-                    lambda: (
-                        "The prefix of prefix_lm reaches past the tokens so far, "
-                        f"{(start + counts).tolist()}. Give decode the whole prefix in one call."
-                    ),
-                )
+    def tokens(self, cache: State) -> Padded:
+        """`cache` is this layer's."""
+        if self.example_ids is not None:
+            packing = Packing.of(self.example_ids, self.batch[0])
+            return Packed(packing.counts, self.seq, packing)
+        counts = jnp.int32(self.seq) if self.counts is None else self.counts
+        return Padded(counts + jnp.zeros_like(cache.lengths), self.seq)
 
-    def raise_if_failed(self, before: KVCache, after: KVCache, seq: int, mask: Mask | None) -> None:
+    def start(self, cache: State, tokens: Padded) -> Array:
+        """The position of each example's first query."""
+        return cache.lengths if self.stores else cache.lengths - tokens.counts
+
+    def positions(self, stack: State) -> Array:
+        """[*batch, seq], or [seq] if packed: where each query stands."""
+
+        def find(tokens: Padded, cache: State) -> Array:
+            return tokens.spread(self.start(cache, tokens)) + tokens.offsets
+
+        return self._by_token(find, stack)
+
+    def padded_with(self, x: Array, padding: float, after: State, axis: int) -> Array:
+        """A result with `padding` for the tokens that are, and NaN for those that failed."""
+
+        def flags(tokens: Padded, cache: State) -> tuple[Array, Array]:
+            failed = tokens.spread(cache.overflowed)
+            if isinstance(tokens, Packed):
+                failed = (failed & (tokens.offsets < self.seq)) | tokens.packing.stray
+            return tokens.real, failed
+
+        real, failed = self._by_token(flags, after)
+        others = [i for i in range(real.ndim - 1, x.ndim) if i != axis]
+        x = jnp.where(jnp.expand_dims(real, others), x, padding) if self.is_ragged else x
+        return nan_where(jnp.expand_dims(failed, others), x)
+
+    def failures(self, stack: State, cache: State, tokens: Padded) -> Array:
+        """The examples that overflow now. Only a mask's faults and a lack of pages show later."""
+        slots, failed = slots_of(cache), cache.overflowed
+        for flags, _ in self._problems(cache, tokens.counts, cache.lengths, slots.end):
+            failed |= flags
+        if isinstance(tokens, Packed):
+            failed |= tokens.packing.scattered
+        if self.layer is not None:
+            failed |= (self.layer < 0) | (self.layer >= len(stack.lengths))
+        if not self.stores:
+            lacks = left_to_xla(
+                lambda cache, start: slots_of(cache).lacks_keys_for(start),
+                jax.P(*type_spec(cache.lengths)),
+                *(cache, self.start(cache, tokens)),
+            )
+            failed |= lacks & (tokens.counts > 0)
+        return failed
+
+    def raise_if_failed(self, before: State, after: State, options: Options | None = None) -> None:
         """For the problems that only the step itself finds, where its result is not traced."""
-        opening, opaque = needs_probing(mask, seq, self.causal)
+        mask = options.mask if options is not None and self.causal else None
+        opens = bool(opening_terms(mask))
+        hides = options is not None and self.causal and may_hide_order(options, self.seq)
         causes = {
-            "the pool has no free page left: reset some examples, or give it more pages": (
-                before._is_paged
-            ),
-            "a mask joined to causal() with | opens keys past the tokens so far: give decode all "
-            "the tokens that read each other in one call": opening,
-            "a function or array in the mask opens a prefix, which decode would keep causal: write "
-            "masks.prefix_lm(n), or pass causal=False": opaque,
+            "the pool has no free page left: reset some examples, give it more pages, or ask "
+            "cache.fits first": self.stores and before.page_table is not None,
+            "the rolling cache has overwritten keys that these queries read: give it room for "
+            "keep + window + the queries": not self.stores and before.window is not None,
+            "a mask joined to a causal one with | opens keys past the tokens so far: give decode "
+            "a whole prefix in one call, with all the tokens that read each other. Or it opens the "
+            "first keys beside a window: join masks.causal() with &, or pass causal=False": opens,
+            "an array, function or bias is causal in part, and yet opens later keys: to open "
+            "them, write masks.prefix_lm(n), or pass causal=False. To close them, join "
+            "masks.causal() with &": hides and not opens,
         }
         if possible := [cause for cause, applies in causes.items() if applies]:
             raise_if_overflowed(before, after, f"decode failed, as {'; or '.join(possible)}")
 
-    def select_layer(self, stacked: Any) -> Any:
-        """This layer's entry of each array."""
-        return of_layer(stacked, self.layer)
+    def _by_token(self, fn: Callable[[Padded, State], Any], stack: State) -> Any:
+        def run(step: Step, stack: State) -> Any:
+            cache = of_layer(stack, step.layer)
+            return fn(step.tokens(cache), cache)
 
-    def real(self, seq: int) -> Array:
-        """[*batch, seq], with size 1 where the examples agree."""
-        counts = self.counts if self.counts.ndim else self.counts[(None,) * len(self.batch)]
-        return count_from(-counts, seq) < 0
+        return (
+            run(self, stack) if self.example_ids is None else left_to_xla(run, jax.P(), self, stack)
+        )
 
-    def overflowed(self, cache: KVCache) -> Array:
-        if self.layer is None:
-            return cache.overflowed
-        return self.select_layer(cache.overflowed) | (self.layer == len(cache.overflowed))
+    def _raise_if_known_to_fail(self, cache: State, lengths: Any, ids: Any, layer: Any) -> None:
+        counts = concrete(lengths if ids is None else ids)
+        if counts is None:
+            return
+        if ids is not None:
+            counts = np.bincount(counts[counts >= 0].astype(int), minlength=self.batch[0])
+        state = concrete([cache.lengths, slots_of(cache).end])
+        if layer is not None and state is not None:
+            state = None if concrete(layer) is None else state[:, int(layer)]
+        start, end = (None, None) if state is None else state
+        for flags, message in self._problems(cache, counts.astype(np.int64), start, end):
+            if flags.any():
+                raise ValueError(message())
+
+    def _problems(
+        self, cache: State, counts: Any, lengths: Any, end: Any
+    ) -> Iterator[tuple[Any, Callable[[], str]]]:
+        """For each way to fail, the examples concerned and a message. NumPy arrays work too."""
+        seq = self.seq
+        yield (
+            (counts < 0) | (counts > seq),
+            lambda: f"lengths must lie between 0 and the {seq} new tokens, got {counts.tolist()}.",
+        )
+        if lengths is None:
+            return
+        if not self.stores:
+            yield (
+                counts > lengths,
+                lambda: (
+                    f"Without k and v, the queries are the last tokens stored, but there are "
+                    f"{counts.tolist()} queries and {lengths.tolist()} tokens. Append those first."
+                ),
+            )
+        elif cache.window is None:
+            yield (
+                counts > cache.capacity - end,
+                lambda: (
+                    f"The cache would overflow: its capacity is {cache.capacity} and the examples "
+                    f"need {(end + counts).tolist()}. Give it a larger capacity, or a window so "
+                    "that it rolls."
+                ),
+            )
+        if self.stores and not slots_of(cache).are_positions:
+            yield (
+                (counts > 0) & (lengths > INT32_MAX - seq),
+                lambda: f"Positions end at {INT32_MAX:,}. Reset the examples that near it.",
+            )
 
 
-def check_slots_are_positions(cache: KVCache) -> None:
+def _check_mask(cache: State, mask: Mask | None, stores: bool) -> None:
+    """A step that only reads may list slots, as `cache.read` has shown them."""
+    terms = (x for x in operands(mask, And) if stores or not isinstance(x, Selected))
+    if any(map(has_entry_per_key, terms)):
+        check_slots_are_positions(cache)
+    for part in () if mask is None else mask.parts():
+        part.check_known(cache.capacity)
+
+
+def check_slots_are_positions(cache: State) -> None:
     """A mask or bias with an entry per key would silently come to mean other tokens."""
-    if not cache._slots_are_positions:
+    if not slots_of(cache).are_positions:
         kind = "A rolling cache" if cache.window is not None else "After select, a cache"
         raise ValueError(
-            f"{kind} reuses its slots, so it takes no mask or bias with one entry per key, "
-            "nor masks.selected. Pad on the right and pass lengths=, or look keys up by "
-            "position with from_fn."
+            f"{kind} reuses its slots, so it takes no mask or bias with one entry per key. Pad on "
+            "the right and pass lengths=, or look keys up by position with from_fn. "
+            "For masks.selected, append first and then decode without k and v."
         )
-
-
-def _has_freed_slots(cache: KVCache) -> bool:
-    return cache._has_positions and cache.window is None
-
-
-def _progress(cache: KVCache) -> tuple[Array, Array]:
-    """`Step.progress` for all layers, which computes nothing unless the cache has had `select`."""
-    if _has_freed_slots(cache):
-        return cache.lengths, slots_in_use(cache._contents["positions"])
-    return cache.lengths, cache.lengths
-
-
-def _as_layer(layer: Any, stack: KVCache) -> Array | None:
-    """An index outside the stack becomes its length."""
-    if layer is None:
-        return None
-    index, known, layers = as_integers("layer", layer), concrete(layer), len(stack.lengths)
-    if index.ndim or (known is not None and not 0 <= known < layers):
-        raise ValueError(f"layer must be one index between 0 and {layers - 1}, got {layer}.")
-    if stack._is_paged and stack.lengths.ndim == 1:
-        raise ValueError(
-            f"A paged stack needs an axis for its examples: create it with batch=({layers}, 1), "
-            "and give the input that axis too."
-        )
-    return jnp.where((index < 0) | (index > layers), layers, index).astype(jnp.int32)

@@ -132,6 +132,7 @@ def test_as_a_scan_carry_and_under_vmap():
     oracle.assert_close(jax.vmap(generate)(X, empty(4, window=3)), layer(X, mask=masks.window(3)))
 
 
+@pytest.mark.new_jax
 @pytest.mark.parametrize(
     ("backend", "change"),
     [

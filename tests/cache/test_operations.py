@@ -124,9 +124,13 @@ def test_each_layer_of_a_stack_is_a_cache_of_its_own(window):
         (lambda: empty(4).rewind([0, 0]), ValueError, "one per example"),
         (lambda: empty(4).reorder([0, 3]), ValueError, "between 0 and 2"),
         (lambda: empty(4, batch=()).reorder([0]), ValueError, "batch axis"),
-        (lambda: empty(4).reset([0, 2, 1]), ValueError, "ones and zeros"),
+        (lambda: empty(4).reset(1), TypeError, "boolean flags"),
+        (lambda: empty(4, 2).reset([0, 1]), TypeError, "boolean flags"),
+        (lambda: empty(2**31 + 5), ValueError, "less than 2,147,483,647"),
+        (lambda: empty(4).resize(2**31), ValueError, "less than 2,147,483,647"),
+        (lambda: empty(4, (2, 3)).insert(0, empty(4, 1)), ValueError, "same layers"),
         (lambda: empty(4).insert(2, empty(4, 2)), ValueError, "2 examples do not fit"),
-        (lambda: empty(4).insert(0, empty(4, window=2)), ValueError, "must agree"),
+        (lambda: empty(4).insert(0, empty(4, d_v=2)), ValueError, "must agree"),
         (lambda: decode(empty(4), 0, 4)[1].resize(3), ValueError, "capacity=3"),
         (lambda: empty(4, window=3).resize(2), ValueError, "capacity=4"),
         (lambda: decode(empty(4), 0, 1, q_offset=0), TypeError, "places the tokens"),
@@ -140,10 +144,3 @@ def test_each_layer_of_a_stack_is_a_cache_of_its_own(window):
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-def test_a_stacks_layers_are_not_taken_for_its_examples():
-    stack = jattn.KVCache.create(batch=(2, 3), capacity=4, num_kv_heads=1, d_k=5)
-    for edit in (lambda: stack.reorder([1, 0]), lambda: stack.insert(0, stack)):
-        with pytest.raises(ValueError, match=r"jax\.vmap"):
-            edit()

@@ -28,7 +28,7 @@ def test_beams_hold_their_prompt_once_and_need_no_spare_page():
     assert beams.free_pages == 0
     k, v = (np.concatenate([x[[0] * 3, :, :9], x[:, :, 9:10]], 2) for x in (K, V))
     oracle.assert_close(output, oracle.attention(Q[:, :, 9:10], k, v)[0])
-    assert beams.reset([1, 1, 0]).free_pages == 2
+    assert beams.reset([True, True, False]).free_pages == 2
     assert beams.reset(True).free_pages == 5
 
 
@@ -132,12 +132,9 @@ def test_a_step_copies_neither_the_pool_nor_an_example(dtype, layers, native):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: paged(4, window=3), ValueError, "takes no window"),
         (lambda: paged(0), ValueError, "pages must be at least 1"),
         (lambda: paged(2**30), ValueError, "fewer than 2,147,483,647"),
         (lambda: empty(4, pages=2, page_size=1.5), TypeError, "page_size"),
-        (lambda: paged(4).select([[[0]]]), ValueError, "without pages"),
-        (lambda: paged(4).insert(0, empty(4).select([[[-1]]])), ValueError, "has had select"),
         (lambda: jattn.decode(Q[0], K[0], V[0], paged(4), layer=0), ValueError, r"\(3, 1\)"),
     ],
 )

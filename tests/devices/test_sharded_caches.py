@@ -9,6 +9,7 @@ from jax.sharding import AxisType
 
 import jattn
 from jattn import masks
+from jattn.cache._state import head_axis, stored
 from tests.support import oracle
 from tests.support.problems import normal
 
@@ -26,7 +27,7 @@ def split(cache):
     def spec(path, x):
         if path[0].name in ("lengths", "overflowed", "page_table"):
             return P("data")
-        in_pool = cache._is_paged and path[0].name in cache._contents
+        in_pool = cache.page_table is not None and path[0].name in stored(cache)
         return P("model") if in_pool else P("data", "model")
 
     return jax.device_put(cache, jax.tree.map_with_path(spec, cache))
@@ -56,7 +57,7 @@ def test_the_operations_give_what_they_do_on_one_device(kind, options):
         got, after, left = run(split(cache), other, jax.device_put(X, P("data", "model")))
     oracle.assert_close(got, wanted)
     assert left == free
-    assert after.k.addressable_shards[0].data.shape[after._head_axis] == 1
+    assert after.k.addressable_shards[0].data.shape[head_axis(after)] == 1
 
 
 def test_a_paged_int8_cache_inside_a_shard_map_over_the_heads():
@@ -80,7 +81,7 @@ def test_a_step_of_a_paged_stack_split_by_heads_gathers_nothing(kind):
     stack = jattn.KVCache.create(batch=(3, 4), **SIZES, **PAGES)
     step, x = jax.jit(lambda stack, x: jattn.decode(x, x, x, stack, layer=1)), X[:, :, :1]
     with jax.set_mesh(mesh_of(kind)):
-        stack = stack.replace(**jax.device_put(stack._contents, P(None, "model")))
+        stack = stack.replace(**jax.device_put(stored(stack), P(None, "model")))
         arguments = stack, jax.device_put(x, P(None, "model"))
         compiled = step.lower(*arguments).compile()
         output, after = compiled(*arguments)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import json
 from pathlib import Path
 
@@ -20,10 +21,12 @@ NAMES = [
 
 def assert_takes_old_calls(function, old):
     new = record.parameters(function)
-    positional = [each for each in old if "POSITIONAL" in each[1]]
-    assert new[: len(positional)] == positional
-    assert all(each in new for each in old)
-    added = (each for each in new if each not in old and "VAR" not in each[1])
+    positional = [each[:2] for each in old if "POSITIONAL" in each[1]]
+    assert [each[:2] for each in new[: len(positional)]] == positional
+    defaults = {(name, kind): default for name, kind, default in new}
+    assert all(default in ("required", defaults[name, kind]) for name, kind, default in old)
+    assert all((name, kind) in defaults for name, kind, _ in old)
+    added = (each for each in new if each[0] not in [x[0] for x in old] and "VAR" not in each[1])
     assert all(default != "required" for _, _, default in added)
 
 
@@ -39,4 +42,6 @@ def test_a_public_name_keeps_its_places_and_its_signature(path, old):
         if callable(getattr(value, method)):
             assert_takes_old_calls(getattr(value, method), parameters)
     if "fields" in old:
-        assert set(old["fields"]) <= {field.name for field in dataclasses.fields(value)}
+        is_dataclass = dataclasses.is_dataclass(value)
+        fields = value.__dataclass_fields__ if is_dataclass else inspect.signature(value).parameters
+        assert set(old["fields"]) <= set(fields)

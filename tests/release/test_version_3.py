@@ -33,7 +33,9 @@ def test_a_stored_cache_goes_on_decoding(name, restore):
         pickle.loads((FOLDER / f"{name}-cache.pickle").read_bytes()),
         serialization.from_bytes(empty, (FOLDER / f"{name}-cache.msgpack").read_bytes()),
     ]
-    if "latent" not in name:  # that release could not give these to Orbax
+    if "as-many" in name:  # it has gained a leaf, and CHANGELOG.md gives this step
+        caches.append(serialization.from_state_dict(empty, restore(name)))
+    elif "latent" not in name:  # that release could not give these to Orbax
         caches.append(restore(name, empty))
     for cache in caches:
         assert jax.tree.structure(cache) == jax.tree.structure(empty)

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jattn._backends.native import library
+from jattn._core.checks import Shape
 from jattn._core.jax_internals import instantiate_zeros, is_for_export, lower_fun, new_primitive
 from jattn._core.varying import match_varying_axes
 from jattn._engine.sharding import shards
@@ -19,12 +20,13 @@ from jattn._engine.sharding import shards
 Scatter = Callable[..., Array]
 
 
-def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
-    """`scatter` on [..., heads, capacity, d], [..., heads, seq, d] and [..., 1, seq].
+def store(scatter: Scatter, indexed: Shape, stored: Array, new: Array, places: Array) -> Array:
+    """`scatter(stored, new, places, indexed)`, which cache/_rows.py describes.
 
-    The capacity and d may each be several axes, as a reshape beside the C++ makes XLA copy.
+    `new` is [*batch, heads, n, *row], and `places`, [*batch, n, len(indexed)], has each row's index
+    along the `indexed` axes of `stored`. Its other leading axes are the batch's and the heads'.
     """
-    arrays = stored, new, slots
+    arrays = stored, new, places
     mesh = shards.mesh_of(map(jax.typeof, arrays))
     if (
         jax.__version_info__ >= (0, 11, 2)
@@ -32,41 +34,49 @@ def store(scatter: Scatter, stored: Array, new: Array, slots: Array) -> Array:
         or shards.may_be_split_by_compiler(mesh)
         or any(mesh.shape[name] > 1 for name in mesh.auto_axes)  # left beside manual ones
     ):
-        return scatter(*arrays)
-    return _store_p.bind(*match_varying_axes(arrays), scatter=scatter)[0]
+        return scatter(*arrays, indexed)
+    return _store_p.bind(*match_varying_axes(arrays), scatter=scatter, indexed=indexed)[0]
 
 
-def _in_place(stored: Array, new: Array, slots: Array) -> Array:
-    *batch, heads = stored.shape[: slots.ndim - 1]
-    row = stored.shape[stored.ndim - (new.ndim - slots.ndim) :]
+def _in_place(stored: Array, new: Array, places: Array, indexed: Shape) -> Array:
+    rows, count = new.shape[: places.ndim], indexed[-1] + 1
+    counted = (lax.broadcasted_iota(jnp.int32, rows, axis) for axis in range(len(rows)))
+    given = (jnp.broadcast_to(x[..., None, :], rows) for x in jnp.unstack(places, axis=-1))
+    indices = jnp.stack([next(given if axis in indexed else counted) for axis in range(count)], -1)
     # The C++ trusts these shapes.
-    new = jnp.broadcast_to(new.astype(stored.dtype), (*batch, heads, slots.shape[-1], *row))
-    slots = jnp.broadcast_to(slots.astype(jnp.int32), (*batch, 1, slots.shape[-1]))
-    return jax.ffi.ffi_call("jattn_store", stored, input_output_aliases={0: 0})(stored, new, slots)
+    new = jnp.broadcast_to(new.astype(stored.dtype), rows + stored.shape[count:])
+    call = jax.ffi.ffi_call("jattn_store", stored, input_output_aliases={0: 0})
+    return call(stored, new, indices.astype(jnp.int32))
 
 
-def _result_types(stored: Any, *others: Any, scatter: Scatter) -> list[Any]:
+def _result_types(stored: Any, *others: Any, **params: Any) -> list[Any]:
     return [stored]
 
 
-def _lower(platform: str, context: Any, *arrays: Any, scatter: Scatter) -> Any:
+def _lower(platform: str, context: Any, *arrays: Any, scatter: Scatter, indexed: Shape) -> Any:
     exported = is_for_export(context)
     able = platform == "cpu" and not exported and context.avals_in[1].size and not library.missing()
-    return lower_fun(_in_place if able else scatter, multiple_results=False)(context, *arrays)
+    write = _in_place if able else scatter
+    return lower_fun(lambda *x: write(*x, indexed), multiple_results=False)(context, *arrays)
 
 
-def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:
-    stored, new, slots = arrays
+def _jvp(
+    arrays: Sequence[Array], tangents: Sequence[Any], scatter: Scatter, indexed: Shape
+) -> tuple[Any, Any]:
+    stored, new, places = arrays
     differentiated = tuple(map(instantiate_zeros, tangents[:2]))
-    return jax.jvp(lambda *rows: [scatter(*rows, slots)], (stored, new), differentiated)
+    return jax.jvp(lambda *rows: [scatter(*rows, places, indexed)], (stored, new), differentiated)
 
 
-def _batch(arrays: Sequence[Array], axes: Sequence[Any], scatter: Scatter) -> tuple[Any, Any]:
+def _batch(
+    arrays: Sequence[Array], axes: Sequence[Any], scatter: Scatter, indexed: Shape
+) -> tuple[Any, Any]:
     if any(any(shards.type_spec(x)) for x in arrays):  # only XLA can split the mapped axis
-        return [jax.vmap(scatter, tuple(axes))(*arrays)], [0]
+        return [jax.vmap(lambda *x: scatter(*x, indexed), tuple(axes))(*arrays)], [0]
     arrays = shards.mapped_axis_first(arrays, axes)
     size = jnp.broadcast_shapes(*(x.shape[:1] for x in arrays))
-    return [store(scatter, *(jnp.broadcast_to(x, size + x.shape[1:]) for x in arrays))], [0]
+    whole = (jnp.broadcast_to(x, size + x.shape[1:]) for x in arrays)
+    return [store(scatter, tuple(axis + 1 for axis in indexed), *whole)], [0]
 
 
 _store_p = new_primitive("jattn_store", _result_types, _lower, _jvp, None, _batch)

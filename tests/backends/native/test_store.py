@@ -6,10 +6,14 @@ import numpy as np
 import pytest
 
 from jattn._backends.native import library
-from jattn.cache._slots import write
+from jattn.cache import _rows
 from tests.support.problems import normal
 
 CAPACITY = 7
+
+
+def write(stored, new, slots):
+    return _rows.write(stored, new, [], [slots])
 
 
 def arrays(batch, heads=3, count=4, width=5):
@@ -58,7 +62,7 @@ def test_gradients_are_those_in_float32():
 def test_an_export_and_an_install_without_the_kernel_use_xla(monkeypatch):
     given = arrays((2,))
     exported = jax.export.export(jax.jit(write))(*given)
-    assert "jattn_store" not in exported.mlir_module()
+    assert "custom_call" not in exported.mlir_module()
     np.testing.assert_array_equal(exported.call(*given), expected(*given))
     monkeypatch.setattr(library, "missing", lambda: "it was not built")
     assert "custom_call" not in jax.jit(lambda *x: write(*x)).lower(*given).as_text()

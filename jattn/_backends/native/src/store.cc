@@ -8,23 +8,22 @@ namespace ffi = xla::ffi;
 
 namespace {
 
-// The cache is [..., heads, capacity, width], its new rows [..., heads, count, width], and their
-// slots [..., 1, count]. The capacity and the width may each be several axes. There is at least
-// one new number. The result is the first argument's memory.
-ffi::Error store(ffi::AnyBuffer, ffi::AnyBuffer rows, ffi::Buffer<ffi::S32> slots,
+// `places` is [..., n]: each new row's index along the cache's first n axes. A row that lies
+// outside is dropped. There is at least one new number. The result is the first argument's memory.
+ffi::Error store(ffi::AnyBuffer, ffi::AnyBuffer rows, ffi::Buffer<ffi::S32> places,
                  ffi::Result<ffi::AnyBuffer> cache) {
-  const int64_t heads = rows.dimensions()[slots.dimensions().size() - 2];
-  const int64_t count = slots.dimensions().back();
-  const int64_t examples = slots.element_count() / count;
-  const size_t bytes = rows.size_bytes() / (examples * heads * count);
-  const int64_t capacity = cache->size_bytes() / (examples * heads * bytes);
+  const int64_t axes = places.dimensions().back(), count = places.element_count() / axes;
+  const size_t bytes = rows.size_bytes() / count;
+  const auto sizes = cache->dimensions();
   const char* from = static_cast<const char*>(rows.untyped_data());
   char* to = static_cast<char*>(cache->untyped_data());
-  for (int64_t head = 0; head < examples * heads; ++head, to += capacity * bytes) {
-    for (int64_t i = 0; i < count; ++i, from += bytes) {
-      const int64_t slot = slots.typed_data()[head / heads * count + i];
-      if (0 <= slot && slot < capacity) std::memcpy(to + slot * bytes, from, bytes);
+  for (int64_t i = 0; i < count; ++i) {
+    const int32_t* index = places.typed_data() + i * axes;
+    int64_t row = 0, axis = 0;
+    for (; axis < axes && 0 <= index[axis] && index[axis] < sizes[axis]; ++axis) {
+      row = row * sizes[axis] + index[axis];
     }
+    if (axis == axes) std::memcpy(to + row * bytes, from + i * bytes, bytes);
   }
   return ffi::Error::Success();
 }
