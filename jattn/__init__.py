@@ -15,6 +15,8 @@ from jattn._dispatch.statistics import statistics
 from jattn._layer.inputs import ProjectedContext
 from jattn._layer.matrices import trace
 from jattn._layer.trace import Trace
+from jattn._linear.attention import linear_attention
+from jattn._linear.cache import LinearCache
 from jattn.cache import KVCache
 from jattn.cache._decode import decode
 from jattn.functional import (
@@ -26,7 +28,7 @@ from jattn.functional import (
     scaled_dot_product_attention,
     split_heads,
 )
-from jattn.linen import MultiHeadAttention
+from jattn.linen import LatentAttention, LinearAttention, MultiHeadAttention
 from jattn.rope import Rope
 
 if TYPE_CHECKING:
@@ -38,6 +40,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Explanation",
     "KVCache",
+    "LatentAttention",
+    "LinearAttention",
+    "LinearCache",
     "MultiHeadAttention",
     "ProjectedContext",
     "Rope",
@@ -47,6 +52,7 @@ __all__ = [
     "attention_scores",
     "decode",
     "explain",
+    "linear_attention",
     "masked_softmax",
     "masks",
     "merge_attention",

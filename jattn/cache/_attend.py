@@ -45,7 +45,8 @@ class Queries(NamedTuple):
         """Arguments for `attend` with the same scores. The first keys are the cache's slots."""
         (group,) = self.tokens.groups()
         joined = self.displaced is not None
-        q, options = self._adapted(group, self.options.replace(return_lse=True), padded=not joined)
+        count = self.cache.capacity if joined else storage_of(self.cache).key_count
+        q, options = self._adapted(group, count, return_lse=True)  # so that no score is shifted
         if not joined:
             return q, self._held_keys(group), options.replace(return_lse=False)
 
@@ -59,7 +60,7 @@ class Queries(NamedTuple):
         return q, keys, options.replace(return_lse=False)
 
     def _attend_group(self, group: Group, number: int) -> Any:
-        q, options = self._adapted(group, self.options, padded=True)
+        q, options = self._adapted(group, storage_of(self.cache).key_count)
         if number and options.rng is not None:
             options = options.replace(rng=jax.random.fold_in(options.rng, number))
         if self.displaced is None:
@@ -75,22 +76,26 @@ class Queries(NamedTuple):
         output = codec_for(self.cache.k.dtype).adapt_output(self._calibrated(group), output)
         return (output.astype(self.q.dtype), *lse) if lse else output.astype(self.q.dtype)
 
-    def _adapted(self, group: Group, options: Options, padded: bool) -> tuple[Array, Options]:
-        """The group's queries and options, for the keys as they are stored."""
-        cache, q = self.cache, group.queries(self.q)
-        options = for_group(options, group, self.grid)
-        if padded:
-            options = with_more_slots(options, cache.capacity, storage_of(cache).key_count)
+    def options_for(self, group: Group) -> Options:
+        """The caller's options for a group, with the masks and positions that the cache adds."""
+        cache, options = self.cache, for_group(self.options, group, self.grid)
+        seq = self.step.seq if group.tokens is None else group.tokens.shape[-1]
         is_causal = self.step.causal and not opening_terms(options.mask)
         # Padding, and an example without new tokens, read nothing and so cost nothing.
         held = Lengths(jnp.where(group.counts > 0, group.of_examples(cache.lengths), 0))
         mask = intersect(options.mask, slots_of(cache).mask(0 if is_causal else None), held)
-        if self.step.is_ragged and q.shape[-2] != 1:
-            real = (count_from(-group.counts, q.shape[-2]) < 0)[..., None, :, None]
+        if self.step.is_ragged and seq != 1:
+            real = (count_from(-group.counts, seq) < 0)[..., None, :, None]
             mask = intersect(mask, Dense(real))
         start = group.of_examples(self.start) + group.offsets
-        options = options.replace(mask=mask, q_offset=start, q_offset_is_zero=False)
-        return codec_for(cache.k.dtype).adapt_query(self._calibrated(group), q, options)
+        return options.replace(mask=mask, q_offset=start, q_offset_is_zero=False)
+
+    def _adapted(self, group: Group, key_count: int, **changes: Any) -> tuple[Array, Options]:
+        """The group's queries and options, for the keys as they are stored."""
+        options = with_more_slots(self.options_for(group), self.cache.capacity, key_count)
+        return codec_for(self.cache.k.dtype).adapt_query(
+            self._calibrated(group), group.queries(self.q), options.replace(**changes)
+        )
 
     def _calibrated(self, group: Group) -> State:
         return self.cache.replace(**jax.tree.map(group.of_examples, calibration(self.cache)))

@@ -1,4 +1,4 @@
-"""One step of decoding: check it, append the new keys and values, and attend to all that is held."""
+"""One step of decoding: check it, append the new tokens, and attend to all that is held."""
 
 from dataclasses import replace
 from typing import Any
@@ -87,7 +87,7 @@ def decode(
     if stores and (grid.q_len, grid.batch) != (grid.k_len, jnp.shape(k)[:-3]):
         raise ValueError(
             f"decode needs a query, a key and a value for each new token, got q {q.shape} and "
-            f"k {jnp.shape(k)}, read as [..., heads, seq, d]. The earlier tokens come from the cache."
+            f"k {jnp.shape(k)}, read as [..., heads, seq, d]. Earlier tokens come from the cache."
         )
     examples = Step.examples(cache, grid.batch, layer, example_ids)
     checked = Options.of((*examples, grid.q_len), **options)
@@ -153,12 +153,14 @@ def advance(
 ) -> tuple[Any, Any, Any]:
     """`decode` once its arguments are checked. Also gives the `Queries`, unless they are packed."""
     if step.example_ids is None:
-        return _advance(q, k, v, stack, step, options)
+        return store_and_attend(q, k, v, stack, step, options)
     specs = jax.P(*shards.type_spec(q)[:1]), split_as(stack)
-    return *left_to_xla(lambda *x: _advance(*x)[:2], specs, q, k, v, stack, step, options), None
+    return *left_to_xla(
+        lambda *x: store_and_attend(*x)[:2], specs, q, k, v, stack, step, options
+    ), None
 
 
-def _advance(
+def store_and_attend(
     q: Array, k: Any, v: Any, stack: State, step: Step, options: Options
 ) -> tuple[Any, State, Queries]:
     kv_heads, d_k, _ = sizes(stack)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-import jattn.masks as masks
 from jattn._core.checks import INT32_MAX
 from jattn.cache._rows import count_from, cut_or_pad
 from jattn.cache._state import State, sizes
 from jattn.cache._storage import Spans, storage_of
+from jattn.masks import Mask, lengths, window
 
 
 def slots_of(cache: State) -> "InOrder":
@@ -56,9 +56,9 @@ class InOrder:
         """`positions`, without those that are lost."""
         return self.positions()
 
-    def mask(self, ahead: int | None) -> masks.Mask | None:
+    def mask(self, ahead: int | None) -> Mask | None:
         """The keys that a token reads, with up to `ahead` later ones."""
-        return None if ahead is None else masks.window(None, ahead)
+        return None if ahead is None else window(None, ahead)
 
     def displaces(self, seq: int) -> bool:
         """Might a step's later tokens overwrite keys that its earlier ones need?"""
@@ -169,11 +169,11 @@ class Rolling(InOrder):
     def held_positions(self) -> Array:
         return jnp.where(self.is_lost(self.by_turn())[..., None, :], -1, self.positions())
 
-    def mask(self, ahead: int | None) -> masks.Mask | None:
-        recent = masks.window(self.window, ahead)
+    def mask(self, ahead: int | None) -> Mask | None:
+        recent = window(self.window, ahead)
         if not self.keep:
             return recent
-        return (recent | masks.lengths(self.keep)) & masks.window(None, ahead)
+        return (recent | lengths(self.keep)) & window(None, ahead)
 
     def displaces(self, seq: int) -> bool:
         return jax.export.is_symbolic_dim(seq) or self.window + seq > self.size

@@ -126,7 +126,9 @@ class Model:
         for example, row in zip(self.examples, table, strict=True):
             if not example.overflowed:
                 used = np.flatnonzero((self.positions(example) >= 0).any(0)) // self.page_size
-                assert set(np.flatnonzero(row >= 0)) == set(used), "a page has leaked, or is missing"
+                assert set(np.flatnonzero(row >= 0)) == set(used), (
+                    "a page has leaked, or is missing"
+                )
         assert (np.asarray(self.cache.free_pages) == self.pages - len(pages_in(table))).all()
         old = self.first_layer(before.page_table)
         shared = [x for x in pages_in(table) if (table == x).sum() > 1 and x in old and not moved]
@@ -148,7 +150,9 @@ class Model:
         for i, (example, tokens) in enumerate(zip(self.examples, new, strict=True)):
             start, used = len(example.tokens), len(example.held[0])
             added = range(start, start + len(tokens))
-            slots.append(range(used, used + len(added)) if self.window is None else [*map(self.slot, added)])
+            slots.append(
+                range(used, used + len(added)) if self.window is None else [*map(self.slot, added)]
+            )
             held = tuple((*each, *added) for each in example.held)
             example = replace(self.after_giving_back(example), held=held)
             self.examples[i] = self.fitted(replace(example, tokens=(*example.tokens, *tokens)))
@@ -169,7 +173,9 @@ class Model:
 
     def decode(self, counts=None, width=WIDTH):
         def run(new, layer):
-            output, self.cache = DECODE(*padded_qkv(new, width, layer), self.cache, counts, layer=layer)
+            output, self.cache = DECODE(
+                *padded_qkv(new, width, layer), self.cache, counts, layer=layer
+            )
             return list(np.asarray(output))
 
         counts = self.draw_tokens(width) if counts is None else counts
@@ -182,8 +188,12 @@ class Model:
         counts, failed = self.draw_tokens(WIDTH), [each.overflowed for each in self.examples]
         fits = np.asarray(METHODS["fits"](self.cache, counts))
         for example, count, flag in zip(self.examples, counts, fits, strict=True):
-            has_room = self.window is not None or len(example.held[0]) + count <= self.cache.capacity
-            assert flag == (has_room and not example.overflowed) or (self.pages and count and not flag)
+            has_room = (
+                self.window is not None or len(example.held[0]) + count <= self.cache.capacity
+            )
+            assert flag == (has_room and not example.overflowed) or (
+                self.pages and count and not flag
+            )
         self.decode(counts * fits)
         assert [each.overflowed for each in self.examples] == failed
 
@@ -274,12 +284,17 @@ class Model:
             held = [[None if p is None or p >= len(tokens) else p for p in x] for x in example.held]
             return replace(example, tokens=tokens).with_held(held)
         held = [
-            (*each[:base], *(None if each[base + i] is None else base + n for n, i in enumerate(path)))
+            (
+                *each[:base],
+                *(None if each[base + i] is None else base + n for n, i in enumerate(path)),
+            )
             for each in example.held
         ]
         lost = frozenset(p for p in example.lost if p < len(tokens) - len(moved))
         after = Example(tokens, tuple(held), lost)
-        return FAILED if self.lacks_keys(after, len(tokens)) or moved.keys() & example.lost else after
+        return (
+            FAILED if self.lacks_keys(after, len(tokens)) or moved.keys() & example.lost else after
+        )
 
     def select(self):
         capacity, lists, table = self.cache.capacity, [], self.table()
@@ -293,7 +308,9 @@ class Model:
             elif self.window is None:
                 self.examples[i] = example.with_held([[x[s] for s in own] for x, own in pairs])
             else:
-                held = (tuple(p if self.slot(p or 0) in own else None for p in x) for x, own in pairs)
+                held = (
+                    tuple(p if self.slot(p or 0) in own else None for p in x) for x, own in pairs
+                )
                 self.examples[i] = replace(example, held=tuple(held))
         self.apply("select", np.array(lists))
         self.excuse_for_lack_of_pages(table, [range((x >= 0).sum(1).max()) for x in lists])
@@ -327,11 +344,15 @@ class Model:
         if self.window is None:
             too_long = other.window is not None and length > self.cache.capacity
             return FAILED if too_long else self.fitted(example.with_held(example.held))
-        held = tuple(tuple(p if p in each else None for p in range(length)) for each in example.held)
+        held = tuple(
+            tuple(p if p in each else None for p in range(length)) for each in example.held
+        )
         return self.fitted(replace(example, held=held))
 
     def slots_in_use(self, examples):
-        flags = [(self.positions(x) >= 0).any(0) & (i in examples) for i, x in enumerate(self.examples)]
+        flags = [
+            (self.positions(x) >= 0).any(0) & (i in examples) for i, x in enumerate(self.examples)
+        ]
         return [np.flatnonzero(each) for each in flags]
 
     def resize(self):

@@ -1,4 +1,4 @@
-"""Every method on every kind of cache, in random sequences. model.py says what must come of them."""
+"""Every method on every kind of cache, in random sequences, beside the model in model.py."""
 
 import itertools
 
@@ -27,11 +27,11 @@ OTHERS = "decode_without_storing", "read", "rewind", "rewind_to_path", "reorder"
 
 
 def source_for(model, number):
-    """Two examples to insert, from a kind that changes with `number`. They may share pages."""
-    evicts = model.evicts
-    kinds = [x for x in KINDS.values() if x.get("layers") == KINDS[number[0]].get("layers")]
-    kinds = [x for x in kinds if evicts or not x.get("evicts")]
-    other = Model(model.rng, BATCH, **kinds[number[1] * 5 % len(kinds)])
+    """Two examples to insert, which may share pages. Each kind of cache gets two other kinds."""
+    layers = KINDS[list(KINDS)[number]].get("layers")
+    kinds = [x for x in KINDS.values() if x.get("layers") == layers]
+    kinds = [x for x in kinds if model.evicts or not x.get("evicts")]
+    other = Model(model.rng, BATCH, **kinds[(number * 3 + model.rng.integers(2) * 2) % len(kinds)])
     for _ in range(model.rng.integers(1, 4)):
         other.append()
     if other.evicts:
@@ -51,7 +51,7 @@ def test_every_output_equals_the_full_pass_or_the_example_has_overflowed(name):
     operations = [*STEPS, *OTHERS, "insert", "resize", *["select"] * model.evicts]
     for operation in model.rng.choice(operations, 250):
         before = model.cache
-        arguments = [source_for(model, (name, number // 2))] * (operation == "insert") if operation == "insert" else []
+        arguments = [source_for(model, number)] if operation == "insert" else []
         getattr(model, operation)(*arguments)
         model.check(before, operation)
     assert model.counts["rows"] > 100
