@@ -10,7 +10,7 @@ from jax import Array
 
 from jattn._core.checks import concrete
 from jattn._core.grid import Grid, Positions, batch_axes, map_axes
-from jattn.masks._kinds import Mask
+from jattn.masks._kinds import Dense, Mask
 
 
 class Selected(Mask):
@@ -60,6 +60,19 @@ class Selected(Mask):
         assert self.rows is not None and self.blocks is not None
         return (self.of_rows(self.rows) == self.blocks[..., None]).any(-1)
 
+    def as_array(self) -> Dense:
+        """The same mask with a flag for every pair. This one must lie on the whole grid."""
+        q_len, k_len = self.sizes
+
+        def mark(blocks: Array) -> Array:
+            none = jnp.zeros(-(-k_len // self.k_block), bool)
+            return none.at[blocks].set(True, mode="drop", wrap_negative_indices=False)
+
+        lists = self.indices[..., 0, 0, :, :]
+        flags = map_axes(mark, lists.ndim - 1)(lists)
+        flags = flags.repeat(min(self.q_block, q_len), -2).repeat(min(self.k_block, k_len), -1)
+        return Dense(flags[..., :q_len, :k_len])
+
     def check_known(self, k_len: int) -> None:
         known, count = concrete(self.indices), -(-k_len // self.k_block)
         if known is not None and known.size and not -1 <= known.min() <= known.max() < count:
@@ -69,6 +82,4 @@ class Selected(Mask):
             )
 
     def in_range(self, k_len: int) -> Iterator[Array]:
-        # Comparing first would make XLA write out a flag for each index.
-        least, most = (x(self.indices, (-3, -2, -1), initial=0) for x in (jnp.min, jnp.max))
-        yield (least >= -1) & (most < max(-(-k_len // self.k_block), 1))
+        yield ((self.indices >= -1) & (self.indices < -(-k_len // self.k_block))).all((-3, -2, -1))

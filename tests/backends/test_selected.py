@@ -11,6 +11,7 @@ from jattn._backends.native import backend as native_backend
 from jattn._dispatch.options import Options
 from jattn._engine.keys import Keys
 from jattn._engine.plan.key_list import split
+from jattn.masks._selected import Selected
 from tests.support import oracle
 from tests.support.problems import Problem, normal
 
@@ -72,6 +73,26 @@ def test_vmap_over_the_lists_with_dropout_and_a_second_derivative(backend):
 
     got, wanted = (jax.jit(results, static_argnums=0)(name) for name in (backend, "reference"))
     jax.tree.map(oracle.assert_close, got, wanted)
+
+
+@pytest.mark.parametrize(
+    ("mask", "group", "as_array"),
+    [
+        (("selected", 1, 1, 15, "kv_head"), 1, False),
+        (("selected", 1, 1, 16, "kv_head"), 1, True),
+        (("selected", 1, 1, 16, "kv_head"), 2, False),  # two heads share each gathered key
+        (("~", ("selected", 2, 3, 19, "head")), 2, True),
+        (("~", ("selected", 2, 3, 18, "head")), 2, False),  # the array would be too large
+        (("|", ("selected", 1, 1, 20, "all"), ("selected", 1, 2, 17, "head")), 2, True),
+    ],
+)
+def test_the_loops_take_long_lists_as_arrays(mask, group, as_array):
+    problem = Problem(mask, batch=1, heads=2 * group, kv_heads=2, q_len=13, k_len=315)
+    q, k, v = problem.arrays.values()
+    call = Options.of((1, 13), mask=problem.jattn_mask).on_grid(q, Keys(k, v))
+    (part,) = jax.eval_shape(lambda: [x.call for x in split(call, in_loops=True)])
+    assert (part.key_list is None and Selected not in map(type, part.mask.parts())) == as_array
+    problem.check(problem.poisoned(), backend="tiled")
 
 
 @pytest.mark.usefixtures("native")

@@ -10,12 +10,13 @@ import pytest
 import jattn
 from jattn import masks, select_keys
 from jattn._backends.native import library
+from tests.support.indexer import expected, scores_of, whole_numbers
 
 
-@pytest.fixture(params=["kernel", "loops"])
+@pytest.fixture(params=["native", "loops"])
 def select(request, monkeypatch):
     """Without the C++ library, the loops run, as they do on an accelerator."""
-    if request.param == "kernel":
+    if request.param == "native":
         request.getfixturevalue("native")
         yield select_keys
         return
@@ -23,26 +24,6 @@ def select(request, monkeypatch):
     jax.clear_caches()
     yield select_keys
     jax.clear_caches()
-
-
-def whole_numbers(batch, heads, q_len, k_len, d, dtype=np.float32):
-    """Their scores are exact, and many are equal. Weights have both signs."""
-    rng = np.random.default_rng(0)
-    shapes = (*batch, heads, q_len, d), (*batch, 1, k_len, d), (*batch, heads, q_len)
-    return [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes]
-
-
-def scores_of(q, k, weights, scale=1):
-    q, k, weights = (np.asarray(x).astype(np.float64) for x in (q, k, weights))
-    products = scale * q @ k.swapaxes(-1, -2)
-    return (weights[..., None] * np.maximum(products, 0)).sum(-3, keepdims=True)
-
-
-def expected(q, k, weights, top, allowed=True, scale=1):
-    scores = np.where(allowed, scores_of(q, k, weights, scale), -np.inf)
-    scores = np.pad(scores, [(0, 0)] * (q.ndim - 1) + [(0, top)], constant_values=-np.inf)
-    order = np.argsort(-scores, -1, kind="stable")[..., :top]
-    return np.where(np.take_along_axis(scores, order, -1) == -np.inf, -1, order)
 
 
 @pytest.mark.parametrize(
@@ -85,14 +66,10 @@ def test_real_scores_without_a_mask(select):
     )
 
 
-@pytest.mark.parametrize("name", library.instruction_sets()[1:])
-def test_the_other_instruction_sets(name, monkeypatch):
-    monkeypatch.setenv("JATTN_ISA", name)
-    jax.clear_caches()
-    q, k, weights = whole_numbers((), 5, 70, 300, 19, np.float16)
-    found = select_keys(q, k, weights, top=9, mask=masks.window(150), q_offset=230)
-    allowed = np.tri(70, 300, 230, bool) & ~np.tri(70, 300, 79, bool)
-    np.testing.assert_array_equal(found, expected(q, k, weights, 9, allowed))
+def test_three_batch_axes(select):
+    q, k, weights = whole_numbers((1, 2, 1), 6, 256, 256, 64)
+    found = select(q, k, weights, top=9, mask=masks.causal())
+    np.testing.assert_array_equal(found, expected(q, k, weights, 9, np.tri(256, dtype=bool)))
 
 
 def test_vmap_over_mask_arrays_and_scales_of_each_sign(select):

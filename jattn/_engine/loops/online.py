@@ -14,7 +14,7 @@ from jattn._core.checks import Shape
 from jattn._core.jax_internals import Zero
 from jattn._engine import decode_products
 from jattn._engine.call import CHECKPOINT_NAME, Call, Output
-from jattn._engine.device import Device
+from jattn._engine.device import Device, target
 from jattn._engine.loops.visit import Loops
 from jattn._engine.plan.key_list import split
 from jattn._engine.plan.search import searched_plan
@@ -40,9 +40,8 @@ class Tiled:
         return next(filter(None, (each.refusal(call, device) for each in self.kernels)), None)
 
     def skipped(self, call: Call, device: Device) -> Array:
-        usable = (x for x in self.kernels if x.runs_on(device.platform) or not self.falls_back)
-        kernel, read = next(usable, None), []
-        for part in (each.call for each in split(call)):
+        kernel, read = self._kernel_on(device), []
+        for part in (each.call for each in split(call, in_loops=kernel is None)):
             tile = kernel.tile(part) if kernel else self.choose_tile(part, device.platform)
             if part.key_list is None:
                 blocks = searched_plan(part, tile).blocks_read().astype(jnp.float32)
@@ -63,8 +62,13 @@ class Tiled:
         return rows(call)
 
     def _merged_rows(self, call: Call) -> Rows:
-        parts = [jax.tree.map(x.restore, self._rows_of_part(x.call)) for x in split(call)]
-        return parts[0] if len(parts) == 1 else merge(*parts)
+        parts = split(call, in_loops=self._kernel_on(target(call)) is None)
+        rows = [jax.tree.map(x.restore, self._rows_of_part(x.call)) for x in parts]
+        return rows[0] if len(rows) == 1 else merge(*rows)
+
+    def _kernel_on(self, device: Device) -> Kernel | None:
+        usable = (x for x in self.kernels if x.runs_on(device.platform) or not self.falls_back)
+        return next(usable, None)
 
     def _rows_of_part(self, call: Call) -> Rows:
         arrays, tree = jax.tree.flatten(call)

@@ -78,6 +78,11 @@ def _scores(part: Call, weights: Array) -> Array:
     q, k = part.q[..., 0, :].astype(part.dtype), part.k[..., 0, :, :].astype(part.dtype)
     q = q.reshape(*q.shape[:-1], -1, k.shape[-1])
     products = jnp.einsum("...qhd,...kd->...qhk", q, k, precision=part.precision)
-    scores = (weights.astype(part.dtype).mT * jnp.maximum(part.scale * products, 0)).sum(-2)
+    # Without the axes of size 1: on a CPU, JAX 0.10.2 gets this sum wrong from eight axes on.
+    weights = weights.astype(part.dtype).mT
+    shape = jnp.broadcast_shapes(weights.shape, products.shape)
+    ones = [axis for axis, size in enumerate(shape[:-2]) if size == 1]
+    terms = weights.squeeze(ones) * jnp.maximum(part.scale * products.squeeze(ones), 0)
+    scores = lax.expand_dims(terms.sum(-2), ones)
     scores = jnp.where(scores == 0, 0, jnp.maximum(scores, jnp.finfo(part.dtype).min))
     return jnp.where(jnp.isnan(scores), jnp.inf, scores)

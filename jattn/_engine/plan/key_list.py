@@ -17,6 +17,12 @@ from jattn.masks._normal_form import operands
 from jattn.masks._selected import Selected
 
 _ROWS_OF_A_TILE = 64  # with fewer queries in a block, the heads of a group join them
+# A shorter list is cheap to compare with every key.
+_LONG_LIST = 16
+# A boolean array may stand in for a list only if it is at most this many times as large.
+_MOST_FLAGS_PER_INDEX = 32
+# What the loops take to gather a key, in the time of one query and one key. Measured on a CPU.
+_GATHERING_IN_LOOPS = 32
 
 
 class Part(NamedTuple):
@@ -32,11 +38,13 @@ def has_selected(call: Call) -> bool:
     return call.mask is not None and _first_gatherable(call.mask) is not None
 
 
-def split(call: Call) -> list[Part]:
+def split(call: Call, in_loops: bool = False) -> list[Part]:
     """Parts that read disjoint keys. Without `masks.selected`, that is the call itself.
 
     In `window | selected`, one part reads the window, and the other the listed keys outside it.
+    `in_loops` says that no kernel will run the parts.
     """
+    call = _with_arrays_for_long_lists(call, in_loops)
     selected = None if call.mask is None else _first_gatherable(call.mask)
     if call.mask is None or selected is None or selected.sizes[1] != call.shape[-1]:
         return [Part(call)]  # a device that sees some of the keys evaluates the mask
@@ -45,9 +53,9 @@ def split(call: Call) -> list[Part]:
     listed = _gathered(
         call.replace(mask=intersect(*(x for x in terms if isinstance(x, Mask)))), selected
     )
-    return (
-        [listed, *split(call.replace(mask=elsewhere))] if isinstance(elsewhere, Mask) else [listed]
-    )
+    if not isinstance(elsewhere, Mask):
+        return [listed]
+    return [listed, *split(call.replace(mask=elsewhere), in_loops)]
 
 
 def with_length(x: Array, axis: int, length: int, zeros: bool = False) -> Array:
@@ -65,6 +73,28 @@ def with_length(x: Array, axis: int, length: int, zeros: bool = False) -> Array:
     last = lax.stop_gradient(lax.slice_in_dim(x, old - 1, old, axis=axis))
     filler = jnp.repeat(jnp.zeros_like(last) if zeros else last, length - old, axis)
     return lax.expand_dims(jnp.concatenate([x, filler], axis), ones)
+
+
+def _with_arrays_for_long_lists(call: Call, in_loops: bool) -> Call:
+    """Only one list can be gathered. For any other, each index is compared with each key."""
+    lists = [] if call.mask is None else [x for x in call.mask.parts() if type(x) is Selected]
+    if call.mask is None or not lists:
+        return call
+    *_, group, q_len, k_len = call.shape
+    is_gathered = len(lists) == 1 and has_selected(call)
+
+    def faster(part: Any) -> Any:
+        if type(part) is not Selected or part.sizes != (q_len, k_len):
+            return part
+        heads, *_, rows, n = part.indices.shape[call.positions.rank - 3 :]
+        if n < _LONG_LIST or q_len * k_len > _MOST_FLAGS_PER_INDEX * rows * n:
+            return part
+        sharers = group // heads * min(part.q_block, q_len)
+        pays = n * part.k_block * (sharers + _GATHERING_IN_LOOPS) < k_len * sharers
+        # One block of queries, as in a step of decoding, is better off reading fewer keys.
+        return part if is_gathered and (pays or rows == 1 or not in_loops) else part.as_array()
+
+    return call.replace(mask=jax.tree.map(faster, call.mask, is_leaf=lambda x: type(x) is Selected))
 
 
 def _first_gatherable(mask: Mask) -> Selected | None:
