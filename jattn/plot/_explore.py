@@ -1,6 +1,7 @@
 """`plot.explore`: checks what it is given, and gathers the page's data."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -31,7 +32,8 @@ def explore(
 
     Args:
         layers: a `Trace`, a `Statistics` or weights [..., heads, q_len, k_len]; or a list or dict
-            of them, one for each layer. Of a batch, the page shows the first example.
+            of them, one for each layer; or what `sow` or `nnx.capture` has collected. Weights may
+            be PyTorch's. Of a batch, the page shows the first example.
         queries: one label a query; positions by default.
         keys: one label a key; by default the queries' if there are as many, or else positions.
     """
@@ -52,7 +54,12 @@ def explore(
             "layers": [{"name": name, "heads": shape_of(layer)[-3]} for name, layer in named],
             "examples": max(math.prod(shape_of(layer)[:-3]) for _, layer in named),
             "heads": [
-                packed | {"measures": measure(head, tokens), "knowsMask": head.allowed is not None}
+                packed
+                | {
+                    "measures": measure(head, tokens),
+                    "knowsMask": head.allowed is not None,
+                    "seemsCausal": head.seems_causal,
+                }
                 for head, packed in zip(heads, pack_heads(heads), strict=True)
             ],
         }
@@ -61,6 +68,7 @@ def explore(
 
 def _named_layers(layers: object, name: str) -> Iterator[tuple[str, Layer]]:
     """Opens nested containers too, such as what Flax's `sow` collects."""
+    layers = _without_nnx(layers)
     if isinstance(layers, Mapping):
         for key, inner in layers.items():
             yield from _named_layers(inner, f"{name}/{key}" if name else str(key))
@@ -75,6 +83,18 @@ def _named_layers(layers: object, name: str) -> Iterator[tuple[str, Layer]]:
             "explore takes a Trace, a Statistics or an array of weights, or a list or dict of "
             f"them. Got {type(layers).__name__}" + (f" for {name!r}." if name else ".")
         )
+
+
+def _without_nnx(value: object) -> object:
+    """The value of an NNX variable, or the states in the `(output, *states)` of `nnx.capture`."""
+    if nnx := sys.modules.get("flax.nnx"):  # it does not import with every JAX
+        if isinstance(value, nnx.Variable):
+            return value.get_value()
+        if isinstance(value, tuple) and len(value) > 1:
+            output, *states = value
+            if not isinstance(output, nnx.State) and all(isinstance(s, nnx.State) for s in states):
+                return nnx.merge_state(*states)
+    return value
 
 
 def _common_lengths(named: list[tuple[str, Layer]]) -> tuple[int, ...]:

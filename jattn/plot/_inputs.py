@@ -2,10 +2,20 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from jattn._core.statistics import Statistics
+
+
+def as_array(values: Any) -> np.ndarray:
+    """Also takes a PyTorch tensor that needs gradients, is on a GPU, or has a type NumPy lacks."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()
+    return np.asarray(values)
 
 
 def check_weights(weights: np.ndarray) -> None:
@@ -46,7 +56,15 @@ def reduce_blocks(values: np.ndarray, block: tuple[int, ...], combine: np.ufunc)
 def as_labels(labels: Iterable[object] | None, length: int, name: str) -> list[str] | None:
     if labels is None:
         return None
-    texts = [str(label) for label in labels]
+    if isinstance(labels, bytes):
+        labels = [bytes([byte]) for byte in labels]
+    elif hasattr(labels, "tolist"):  # or a tensor's ids would read "tensor(7)"
+        labels = labels.tolist()
+    # A token may hold only part of a character. Those bytes show as escapes, such as \xe7.
+    texts = [
+        label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
+        for label in labels
+    ]
     if len(texts) != length:
         raise ValueError(f"Got {len(texts)} labels for {length} {name}. Give one label a token.")
     return texts

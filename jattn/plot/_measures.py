@@ -18,4 +18,4 @@ def measure(head: Head, tokens: np.ndarray | None) -> dict[str, float | None]:
         if repeats := len(tokens) - len(np.unique(tokens)):
             follows_a_copy = (key >= 1) & (key <= query) & (tokens[key - 1] == tokens[query])
             means["induction"] = head.top_weights.sum(where=follows_a_copy) / repeats
-    return {name: round(float(x), 5) if np.isfinite(x) else None for name, x in means.items()}
+    return {name: float(x) if np.isfinite(x) else None for name, x in means.items()}

@@ -10,17 +10,23 @@ from pathlib import Path
 from typing import Any
 
 # Each after those that it imports.
-_SCRIPTS = "format data colors viewport cells axes map gallery text readout main"
+_SCRIPTS = """
+    format tokens data colors viewport cells axes gestures map expand gallery text readout main
+"""
 _STYLES = "theme layout gallery map text readout"
 
 # A frame runs its own scripts however a notebook inserts it, and shares no names or styles with
-# the notebook. The rules pass on the theme of JupyterLab, VS Code and Colab.
+# the notebook. The rules pass on the theme of JupyterLab, VS Code and Colab. A notebook that is
+# not trusted drops the frame, which uncovers the paragraph after it.
 _FRAME = string.Template("""<div><style>
 [data-jp-theme-light="true"] .jattn-page, .vscode-light .jattn-page { color-scheme: light }
 [data-jp-theme-light="false"] .jattn-page, .vscode-dark .jattn-page,
 [theme="dark"] .jattn-page { color-scheme: dark }
+iframe.jattn-page + p { display: none }
 </style><iframe class="jattn-page" title="Attention" sandbox="allow-scripts"
-style="width: 100%; height: 800px; border: 0" srcdoc="$document"></iframe></div>""")
+style="width: 100%; height: 800px; border: 0" srcdoc="$document"></iframe><p>To see this page of
+attention, trust the notebook (in JupyterLab, the command "Trust Notebook"), or run the cell
+again.</p></div>""")
 
 
 class Page:

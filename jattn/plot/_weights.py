@@ -14,7 +14,7 @@ from jattn._core.checks import check_fits
 from jattn._core.statistics import Statistics
 from jattn._layer.trace import Trace
 from jattn.plot import _panels, _text
-from jattn.plot._inputs import check_weights, map_block, reduce_blocks, weights_shape
+from jattn.plot._inputs import as_array, check_weights, map_block, reduce_blocks, weights_shape
 
 _MOST_HEADS = 128
 _MOST_NUMBERED = 8  # cells on a side that still have room for their values
@@ -46,7 +46,7 @@ def heads(
     allowed: ArrayLike = True
     if isinstance(weights, Trace):
         allowed, weights = np.asarray(weights.mask), weights.weights
-    array = np.asarray(weights.weight_map if isinstance(weights, Statistics) else weights)
+    array = as_array(weights.weight_map if isinstance(weights, Statistics) else weights)
     check_weights(array)
     shape, block = array.shape, (1, 1)
     if isinstance(weights, Statistics):
@@ -134,7 +134,7 @@ def steps(
 
 
 def _as_mask(mask: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(mask)
+    array = as_array(mask)
     if array.dtype != bool:
         raise TypeError(
             f"mask must be a boolean array, got {type(mask).__name__} of {array.dtype}. Use "
@@ -156,9 +156,14 @@ def _largest(values: np.ndarray, allowed: np.ndarray) -> float:
 def _write_values(panel: Axes, image: AxesImage, values: np.ndarray, shown: np.ndarray) -> None:
     for (row, column), value in np.ndenumerate(values):
         is_dark = shown[row, column] and np.dot(image.to_rgba(value)[:3], (0.3, 0.6, 0.1)) < 0.5
-        label = f"{value:.2f}" if abs(value) < 10 else f"{value:.3g}"
         color = "white" if is_dark else "black"
-        panel.text(column, row, label, ha="center", va="center", fontsize=7, color=color)
+        panel.text(column, row, _label(value), ha="center", va="center", fontsize=7, color=color)
+
+
+def _label(value: float) -> str:
+    if 0 < abs(value) <= 0.005:  # "0.00" would read as nothing at all
+        return f"{value:.0e}".replace("e-0", "e-")
+    return f"{value:.2f}" if abs(value) < 10 else f"{value:.3g}"
 
 
 def _explain_colors(figure: Figure, values: np.ndarray, allowed: np.ndarray) -> None:

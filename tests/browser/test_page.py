@@ -1,92 +1,27 @@
-"""`plot.explore`'s page in Chromium, judged by its text and its pixels."""
+"""`plot.explore`'s page does its jobs, judged by its text and its pixels."""
 
 import json
 import re
 
-import jax
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-import jattn
-from benchmarks.page import wait_until_drawn
-from jattn import masks, plot
+from jattn import plot
 from jattn.plot import _packing
+from tests.browser.inputs import HOSTILE, WEIGHTS, WORDS, looking_back, softmax
+from tests.browser.reading import (
+    assert_lists,
+    color,
+    in_view,
+    place,
+    press,
+    table,
+    token,
+    tooltip,
+)
 
-expect.set_options(timeout=30_000)
-
-WORDS = [f" w{index}" for index in range(40)]
-LOWEST, HIGHEST, BLANK, MAGENTA = (255, 254, 245), (20, 28, 94), (227, 228, 232), (255, 0, 200)
-LEFT, TOP, RIGHT, BOTTOM = 66, 58, 4, 2  # the margins around the map's cells
-
-
-def softmax(scores):
-    powers = np.exp(scores - scores.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
-
-
-def random_weights(*shape):
-    """Causal, and some heads are sharper than others."""
-    rng = np.random.default_rng(0)
-    scores = rng.normal(size=shape) * rng.uniform(0.3, 4, (*shape[:-2], 1, 1))
-    return softmax(np.where(np.tri(*shape[-2:]), scores, -np.inf))
-
-
-WEIGHTS = random_weights(2, 3, 40, 40)
-
-
-@pytest.fixture
-def tab(show):
-    return show(plot.explore(list(WEIGHTS), queries=WORDS))
-
-
-def table(tab):
-    """The rows under the text: a key's label, and then its numbers."""
-    wait_until_drawn(tab)
-    rows = tab.locator("#readout tbody tr").evaluate_all(
-        "rows => rows.map(row => [...row.querySelectorAll('button, td')].map(x => x.textContent))"
-    )
-    return [(label, *(float(x.replace("∞", "inf")) for x in rest)) for label, *rest in rows]
-
-
-def assert_lists(tab, row):
-    keys = np.argsort(-row)[: min(8, np.count_nonzero(row))]
-    _, positions, weights = zip(*table(tab), strict=True)
-    assert list(positions) == keys.tolist()
-    np.testing.assert_allclose(weights, row[keys], rtol=6e-3)
-
-
-def token(tab, position, text="queries"):
-    return tab.locator(f"#{text} span").nth(position)
-
-
-def in_view(tab):
-    """The first and last query, and the first and last key."""
-    wait_until_drawn(tab)
-    return [int(x) for x in re.findall(r"\d+", tab.locator("#map").get_attribute("aria-label"))]
-
-
-def place(tab, down, across):
-    """The point on the screen at these fractions of a square map."""
-    box = tab.locator("#map").bounding_box()
-    side = min(box["width"] - LEFT - RIGHT, box["height"] - TOP - BOTTOM)
-    return box["x"] + LEFT + across * side, box["y"] + TOP + down * side
-
-
-def color(tab, down, across):
-    wait_until_drawn(tab)
-    script = """(canvas, [x, y]) => {
-        const box = canvas.getBoundingClientRect();
-        const copy = new OffscreenCanvas(1, 1).getContext("2d");
-        copy.drawImage(canvas, Math.round(box.x - x), Math.round(box.y - y));
-        return [...copy.getImageData(0, 0, 1, 1).data.slice(0, 3)];
-    }"""
-    return tuple(tab.locator("#map").evaluate(script, place(tab, down, across)))
-
-
-def tooltip(tab, down, across):
-    tab.mouse.move(*place(tab, down, across))
-    return tab.locator("#tooltip").inner_text()
+LOWEST, HIGHEST, BLANK, MAGENTA = (255, 254, 245), (20, 28, 94), (210, 208, 208), (255, 0, 200)
 
 
 def test_a_thumbnail_opens_its_head(tab):
@@ -146,29 +81,25 @@ def test_heads_are_sorted_by_entropy_and_by_the_first_key(tab):
 
 def test_the_keyboard_reaches_heads_map_and_text(tab):
     def tab_to(selector):
-        for _ in range(12):
+        for _ in range(15):
             tab.keyboard.press("Tab")
             if tab.locator(f"{selector}:focus").count():
                 return
         pytest.fail(f"Tab does not reach {selector}")
 
-    def press(*keys):
-        for key in keys:
-            tab.keyboard.press(key)
-
     tab_to(".thumbnail")
-    press("ArrowDown", "ArrowRight")
+    press(tab, "ArrowDown", "ArrowRight")
     expect(tab.locator("h1")).to_have_text("layer 1, head 1")
     tab_to("#map")
-    press("+", "+", *["ArrowUp", "ArrowLeft"] * 20, "ArrowRight")
+    press(tab, "+", "+", *["ArrowUp", "ArrowLeft"] * 20, "ArrowRight")
     assert in_view(tab) == [0, 9, 2, 11]
     tab_to("#queries")
-    press("Home", "ArrowRight", "ArrowRight", "ArrowRight", "ArrowLeft", "]")
+    press(tab, "Home", "ArrowRight", "ArrowRight", "ArrowRight", "ArrowLeft", "]")
     assert_lists(tab, WEIGHTS[1, 2, 2])
-    press("ArrowDown")
+    press(tab, "ArrowDown")
     above, below = token(tab, 2).bounding_box(), tab.locator("[aria-selected]").bounding_box()
     assert 0 < below["y"] - above["y"] < 2 * above["height"]
-    press("End")
+    press(tab, "End")
     assert_lists(tab, WEIGHTS[1, 2, 39])
     assert in_view(tab)[1] == 39, "the map follows the query"
 
@@ -185,16 +116,6 @@ def test_small_zero_and_nan_cells_differ_and_the_log_switch_brings_out_the_small
     tab.get_by_label("Log scale", exact=True).uncheck()
     assert sum(on_log_scale) + 200 < sum(color(tab, *faint))
     assert tab.locator("#map-scale span").all_inner_texts() == ["0", "0.5", "1"]
-
-
-@pytest.fixture(scope="module")
-def trace():
-    rng = np.random.default_rng(0)
-    x, matrices = rng.normal(size=(5, 8)).astype("f4"), rng.normal(size=(4, 8, 8)).astype("f4") / 3
-    bias = rng.normal(size=(5, 5)).astype("f4")
-    bias[3, 1] = -200  # its weight underflows, but it is not masked
-    run = jax.jit(lambda: jattn.trace(x, *matrices, 2, mask=masks.causal(), bias=bias))
-    return jax.device_get(run())
 
 
 @pytest.mark.parametrize("large", [False, True])
@@ -220,13 +141,7 @@ def test_a_trace_steps_through_its_stages(show, trace, large, monkeypatch):
 
 def test_a_long_text_is_merged_and_zooming_shows_single_weights(show):
     length, back = 12000, 9700
-    keys = np.maximum(np.arange(length) - back, 0)
-    weight_map = np.zeros((1, 40, 40))
-    np.add.at(weight_map[0], (np.arange(length) // 300, keys // 300), 1 / 300)
-    zeros, mass = np.zeros((1, length)), np.bincount(keys, minlength=length)[None]
-    statistics = jattn.Statistics(
-        zeros, zeros, mass, keys[None, :, None], zeros[..., None] + 1, weight_map
-    )
+    statistics = looking_back(length, back, block=300)
     tab = show(plot.explore(statistics, queries=[f" w{index}" for index in range(length)]))
     expect(tab.locator("#merged")).to_contain_text("each sums 300 keys and averages 300 queries")
     expect(token(tab, length - 1)).to_be_in_viewport()
@@ -255,9 +170,6 @@ def test_cross_attention_shows_both_texts(show):
     )
 
 
-HOSTILE = ["</script><script>alert(1)</script>", "<img src=x onerror=alert(1)>", "<!--", '"&lt;']
-
-
 def test_tokens_are_text(show):
     tokens = [*HOSTILE, "猫が", "👩‍🔬", "  ", "a\n\nb", "\u202e\x1b", "", "$script"]
     tab = show(plot.explore({HOSTILE[1]: np.eye(len(tokens))}, queries=tokens))
@@ -277,7 +189,7 @@ def test_two_pages_in_a_dark_notebook_that_runs_no_output_scripts(show):
     outputs = json.dumps("".join(page._repr_html_() for page in pages)).replace("<", "\\u003c")
     tab = show(
         '<meta charset="utf-8"><body data-jp-theme-light="false" style="width: 900px">'
-        f"<script>document.body.innerHTML = {outputs}</script>"
+        f"<script>document.body.innerHTML = {outputs}</script>",
     )
     first, second = tab.frames[1:]
     second.get_by_label("head 2").click()

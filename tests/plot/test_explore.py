@@ -19,7 +19,7 @@ from jattn.plot import _packing
 HEADS, QUERIES, KEYS = 3, 23, 37
 ALLOWED = np.tri(QUERIES, KEYS, -1, dtype=bool) | (np.arange(KEYS) > 30)
 ALLOWED[0] = False  # a query with nothing to read; the next has fewer keys than are listed
-FINE, COARSE = 2**-11, 2**-4  # what the packing may round away
+COARSE = 0.072  # what a large page's maps may round away
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +49,24 @@ def data_of(page):
     return json.loads(re.search(r'application/json">([^<]*)</script>', document(page))[1])
 
 
+def inflate(text):
+    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    return planes.reshape(4, -1).T.tobytes()
+
+
 def unpack(part, name):
-    planes = np.frombuffer(zlib.decompress(base64.b64decode(part["arrays"][name])), np.uint8)
-    return np.frombuffer(planes.reshape(4, -1).T.tobytes(), "<f4").reshape(part.get("shape", -1))
+    if name in part.get("positions", {}):
+        return np.frombuffer(inflate(part["positions"][name]), "<i4")
+    mantissa, exponent = np.frombuffer(inflate(part["arrays"][name]), "<i2").reshape(-1, 2).T
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (mantissa * 10.0 ** (exponent - 128)).reshape(part.get("shape", -1))
+
+
+def assert_three_digits(stored, true):
+    """`stored` is a correct rounding of `true`, but for float32's own error."""
+    true = np.asarray(true, float).ravel()
+    ends = [[float(f"{x * (1 + error):.2e}") for x in true] for error in (-1e-5, 1e-5)]
+    assert np.isclose(stored.ravel(), ends, rtol=1e-12, atol=0).any(0).all()
 
 
 def merged(weights, height, width):
@@ -69,7 +84,7 @@ def test_the_page_holds_the_first_examples_weights(inputs, kind):
         entropy = -(weights * np.log(np.maximum(weights, 1e-300))).sum(-1)
         expected = {"weights": best, "entropy": entropy, "keyMass": weights.sum(0)}
         for name, values in expected.items():
-            np.testing.assert_allclose(unpack(head["lists"], name), values.ravel(), FINE)
+            assert_three_digits(unpack(head["lists"], name), values)
         keys = unpack(head["lists"], "keys")
         np.testing.assert_array_equal(keys, np.where(best > 0, order, -1).ravel())
         assert head["measures"] == pytest.approx(
@@ -79,7 +94,7 @@ def test_the_page_holds_the_first_examples_weights(inputs, kind):
         cells = merged(weights, *head["map"]["block"])
         if kind == "trace":
             cells = np.where(ALLOWED, cells, -np.inf)
-        np.testing.assert_allclose(unpack(head["map"], "weights"), cells, FINE)
+        assert_three_digits(unpack(head["map"], "weights"), cells)
 
 
 @pytest.mark.parametrize("kind", ["trace", "statistics"])
@@ -101,9 +116,38 @@ def test_a_trace_has_its_scores_in_the_map_and_for_the_listed_keys(inputs):
     keys = unpack(head["lists"], "keys").astype(int).reshape(QUERIES, -1)
     for stage in "raw", "scaled", "masked":
         scores = getattr(inputs["trace"], f"{stage}_scores")[0, 1]
-        np.testing.assert_allclose(unpack(head["map"], stage), scores, FINE)
+        assert_three_digits(unpack(head["map"], stage), scores)
         listed = np.take_along_axis(scores, keys, -1)[keys >= 0]
-        np.testing.assert_allclose(unpack(head["lists"], stage)[keys.ravel() >= 0], listed, FINE)
+        assert_three_digits(unpack(head["lists"], stage)[keys.ravel() >= 0], listed)
+
+
+@pytest.mark.parametrize("coarse", [False, True])
+def test_the_digits_that_the_page_prints_are_rounded_once(coarse, monkeypatch):
+    if coarse:
+        monkeypatch.setattr(_packing, "_MOST_FINE_CELLS", 0)
+    weights = 10 ** np.random.default_rng(0).uniform(-4, 0, (90, 110))
+    weights[0, :7] = 0, 1, 1e-300, 0.99951, 0.66549, 0.1499, np.nan
+    stored = unpack(data_of(plot.explore(weights))["heads"][0]["map"], "weights")
+    digits = ".0e" if coarse else ".2e"
+    assert [format(x, digits) for x in stored.flat] == [format(x, digits) for x in weights.flat]
+    np.testing.assert_allclose(stored, weights, COARSE)
+
+
+@pytest.mark.parametrize(("later_key", "causal"), [(None, True), ((2, 3), False), ((2, 30), False)])
+def test_a_merged_map_is_cut_at_the_diagonal_only_if_nothing_is_seen_past_it(later_key, causal):
+    """Of 32 keys in blocks of 8, the later one is listed, or shows only in the map."""
+    weights = np.tri(32) * np.exp(-np.arange(32) / 9)
+    if later_key:
+        weights[later_key] = 9 if later_key == (2, 3) else 1e-9
+    weights /= weights.sum(-1, keepdims=True)
+    order = np.argsort(-weights)[:, :2]
+    best, zeros = np.take_along_axis(weights, order, -1), np.zeros(32)
+    blocks = weights.reshape(4, 8, 4, 8).sum(-1).mean(1)
+    fields = zeros, zeros, weights.sum(0), np.where(best > 0, order, -1), best, blocks
+    (head,) = data_of(plot.explore(jattn.Statistics(*(x[None] for x in fields))))["heads"]
+    assert head["seemsCausal"] == causal
+    expected = np.arange(1, 33) if causal else [1, *[32] * 31]  # the first query lists all it reads
+    np.testing.assert_array_equal(unpack(head["lists"], "endKey"), expected)
 
 
 def test_measures_tell_three_kinds_of_head_apart():
@@ -130,6 +174,32 @@ def test_any_text_is_saved_unchanged(tmp_path):
     assert data_of(page)["queries"] == tokens
     page.save(tmp_path / "page.html")
     assert (tmp_path / "page.html").read_text(encoding="utf-8") == document(page)
+
+
+def test_tokens_may_be_bytes():
+    tokens = [b" the", "猫".encode(), "猫".encode()[:2]]
+    for given in tokens, np.array(tokens):
+        page = plot.explore(np.eye(3), queries=given)
+        assert data_of(page)["queries"] == [" the", "猫", r"\xe7\x8c"]
+    assert data_of(plot.explore(np.eye(3), queries=b"a b"))["queries"] == ["a", " ", "b"]
+    labels = plot.heads(np.eye(2), queries=[b"a", b"b"]).axes[0].get_yticklabels()
+    assert [label.get_text() for label in labels] == ["a", "b"]
+
+
+@pytest.mark.nnx
+def test_what_nnx_captures_is_taken_as_it_is():
+    from flax import nnx
+
+    import jattn.nnx
+
+    layer = jattn.nnx.MultiHeadAttention(HEADS, 6, sow_weights=True, rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(5, 6)).astype("f4")
+    captured = nnx.capture(nnx.Sequential(layer), nnx.Intermediate)(x)
+    variable = captured[1]["layers"][0]["attention_weights"]
+    for given in captured, captured[1], variable:
+        data = data_of(plot.explore(given))
+        assert [each["heads"] for each in data["layers"]] == [HEADS]
+        assert_three_digits(unpack(data["heads"][1]["map"], "weights"), variable.get_value()[0][1])
 
 
 def huge(*shape):

@@ -69,6 +69,11 @@ def test_heads_draws_the_chosen_example_of_a_trace_with_its_mask(trace):
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 
+def test_steps_never_writes_a_small_weight_as_zero(trace):
+    small = trace.replace(weights=np.full(trace.weights.shape, 0.0004, "f4"))
+    assert plot.steps(small).axes[3].texts[0].get_text() == "4e-4"
+
+
 def test_steps_shows_each_step_of_one_head(trace):
     figure = plot.steps(trace, head=2, example=1)
     steps = trace.raw_scores, trace.scaled_scores, trace.masked_scores, trace.weights

@@ -1,10 +1,14 @@
 // Paints the cells of a map.
 
 import { cssColor, inkOn } from "./colors.js";
-import { topKeys } from "./data.js";
-import { formatNumber } from "./format.js";
+import { cellAt, topKeys } from "./data.js";
+import { formatValue } from "./format.js";
 
-const NUMBERED_CELL = [38, 16]; // the width and height, in pixels, that a number needs
+// All in pixels.
+const NUMBERED_CELL = [36, 16]; // the width and height that a number needs
+const SHARP_BLOCK = 5; // zoomed in, merged cells this large get the listed keys drawn over them
+const STRIPED_BLOCK = 16; // and these have room for stripes, which tell them from single weights
+const STRIPE_PERIOD = 6;
 
 /** The value furthest from zero, so that one sharp weight survives in a crowded pixel. */
 function strongest(values, width, [top, bottom], [left, right]) {
@@ -50,7 +54,20 @@ export function putImage(canvas, image) {
 }
 
 /** Draws the cells in view. `plot` places tokens on the canvas: see `AttentionMap.layOut`. */
-export function drawCells(context, plot, map, stage, scale) {
+export function drawCells(context, plot, head, stage, scale) {
+  const { map } = head;
+  const block = Math.min(...plot.token.map((size, axis) => size * map.block[axis]));
+  const sharp = map.merged && plot.zoomed && Math.min(...plot.token) >= 1 && block >= SHARP_BLOCK;
+  drawImage(context, plot, map, stage, sharp ? scale.faded : scale);
+  if (sharp && block >= STRIPED_BLOCK) drawStripes(context, plot);
+  if (map.merged) clearUnreadKeys(context, plot, head);
+  if (sharp) drawListedKeys(context, plot, head, scale);
+  if (plot.token[1] >= NUMBERED_CELL[0] && plot.token[0] >= NUMBERED_CELL[1]) {
+    writeValues(context, plot, head, stage, scale);
+  }
+}
+
+function drawImage(context, plot, map, stage, scale) {
   const [rows, columns] = plot.views.map(({ range }, axis) => [
     Math.floor(range[0] / map.block[axis]),
     Math.ceil(range[1] / map.block[axis]),
@@ -68,35 +85,61 @@ export function drawCells(context, plot, map, stage, scale) {
     source.width * step[1] * map.block[1] * plot.token[1],
     source.height * step[0] * map.block[0] * plot.token[0],
   );
-  if (map.merged || !fitsNumbers(plot)) return;
-  for (let query = rows[0]; query < rows[1]; query++) {
-    for (let key = columns[0]; key < columns[1]; key++) {
-      writeValue(context, plot, query, key, map.arrays[stage][query * map.shape[1] + key], scale);
+}
+
+function drawStripes(context, { left, top, width, height }) {
+  context.save();
+  context.globalCompositeOperation = "source-atop"; // blank cells are still clear, and stay so
+  context.strokeStyle = "#8888";
+  context.beginPath();
+  for (let x = left - height; x < left + width; x += STRIPE_PERIOD) {
+    context.moveTo(x, top + height);
+    context.lineTo(x + height, top);
+  }
+  context.stroke();
+  context.restore();
+}
+
+/** A merged cell on the edge of a mask covers keys on both sides of it. */
+function clearUnreadKeys(context, plot, { lists }) {
+  const [rows] = plot.views;
+  for (let y = 0; y < plot.height; y++) {
+    const [top, bottom] = [y, y + 0.999].map((at) => rows.tokenAt(at / plot.height));
+    let [first, end] = [plot.views[1].length, 0];
+    for (let query = top; query <= bottom; query++) {
+      if (lists.endKey[query] <= lists.firstKey[query]) continue; // it reads nothing
+      first = Math.min(first, lists.firstKey[query]);
+      end = Math.max(end, lists.endKey[query]);
     }
+    // Rounded outward, so that a narrow window of keys keeps a pixel.
+    const [left, right] = [Math.floor(plot.x(first)), Math.ceil(plot.x(end))];
+    context.clearRect(0, plot.top + y, Math.max(0, left), 1);
+    context.clearRect(right, plot.top + y, Math.max(0, plot.left + plot.width - right), 1);
   }
 }
 
-/** Draws each query's top weights at the size of a token, over merged cells. */
-export function drawTopWeights(context, plot, head, scale) {
-  const [height, width] = plot.token;
+function drawListedKeys(context, plot, head, scale) {
+  const [x, y] = [plot.x, plot.y].map((place) => (at) => Math.round(place(at))); // no seams
   const [first, end] = plot.views[0].range;
   for (let query = first; query < end; query++) {
-    for (const [rank, key] of topKeys(head, query).entries()) {
-      const weight = head.lists.weights[query * head.top + rank];
-      context.fillStyle = cssColor(scale.color(weight));
-      context.fillRect(plot.x(key), plot.y(query), width, height);
-      if (fitsNumbers(plot)) writeValue(context, plot, query, key, weight, scale);
+    for (const key of topKeys(head, query)) {
+      context.fillStyle = cssColor(scale.color(cellAt(head, "weights", query, key).value));
+      context.fillRect(x(key), y(query), x(key + 1) - x(key), y(query + 1) - y(query));
     }
   }
 }
 
-const fitsNumbers = ({ token }) => token[1] >= NUMBERED_CELL[0] && token[0] >= NUMBERED_CELL[1];
-
-function writeValue(context, plot, query, key, value, scale) {
-  const color = scale.color(value);
-  if (!color) return;
-  context.fillStyle = inkOn(color);
+function writeValues(context, plot, head, stage, scale) {
+  const [rows, columns] = plot.views.map((view) => view.range);
   context.textAlign = "center";
-  const label = Math.abs(value) < 10 ? value.toFixed(2) : formatNumber(value);
-  context.fillText(label, plot.x(key + 0.5), plot.y(query + 0.5));
+  for (let query = rows[0]; query < rows[1]; query++) {
+    for (let key = columns[0]; key < columns[1]; key++) {
+      const cell = cellAt(head, stage, query, key);
+      const color = cell && scale.color(cell.value);
+      if (!color) continue;
+      context.fillStyle = inkOn(color);
+      const [x, y] = [plot.x(key + 0.5), plot.y(query + 0.5)];
+      context.fillText(formatValue(cell), x, y, plot.token[1] - 4);
+    }
+  }
 }

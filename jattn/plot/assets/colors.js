@@ -1,15 +1,16 @@
-// Colour scales. In either theme, a small value is close to the colour of the page.
+// Colour scales. In either theme, a small value is close to the colour of the page, and no
+// value is close to the grey of a blank cell.
 
 import { clamp, element, formatNumber } from "./format.js";
 
 const RAMPS = {
   light: {
     sequential: ["#fffef5", "#e3f4cf", "#94d5bd", "#3fa9c9", "#2560ad", "#141c5e"],
-    diverging: ["#1d4f9c", "#7db3de", "#fffef8", "#f0966f", "#a31629"],
+    diverging: ["#1d4f9c", "#5fb4ff", "#fffef8", "#f0966f", "#a31629"],
   },
   dark: {
     sequential: ["#090a12", "#232659", "#275f8e", "#27a096", "#8bd66a", "#fdf6a0"],
-    diverging: ["#a5d8ff", "#2a6cb0", "#090a12", "#b8432d", "#ffc9a3"],
+    diverging: ["#a5d8ff", "#1470d0", "#090a12", "#b8432d", "#ffc9a3"],
   },
 };
 const NOT_FINITE = [255, 0, 200];
@@ -76,7 +77,7 @@ export const inkOn = ([red, green, blue]) =>
 
 export function showScale(bar, scale) {
   const label = (tick) =>
-    formatNumber(tick, 2)
+    formatNumber(tick)
       .replace(/(\.\d*?)0+(e|$)/, "$1$2")
       .replace(/\.(e|$)/, "$1");
   bar.style.setProperty("--ramp", `linear-gradient(to right, ${scale.stops.join(", ")})`);

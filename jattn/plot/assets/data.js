@@ -17,23 +17,39 @@ export const heads = data.layers
   )
   .map((names, index) => ({ ...names, ...data.heads[index], index }));
 
-async function unpack(base64) {
+const EXPONENT_BIAS = 128;
+const MASKED_CELL = { value: -Infinity, coarse: false };
+
+/** Items of four bytes. */
+async function inflate(base64) {
   const text = atob(base64);
   const packed = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) packed[i] = text.charCodeAt(i);
   const stream = new Response(packed).body.pipeThrough(new DecompressionStream("deflate"));
   const planes = new Uint8Array(await new Response(stream).arrayBuffer());
   const n = planes.length / 4;
-  const words = new Uint32Array(n);
+  const words = new Int32Array(n);
   for (let i = 0; i < n; i++) {
     words[i] =
       planes[i] | (planes[n + i] << 8) | (planes[2 * n + i] << 16) | (planes[3 * n + i] << 24);
   }
-  return new Float32Array(words.buffer);
+  return words;
 }
 
-async function unpackAll({ arrays }) {
-  const entries = Object.entries(arrays).map(async ([name, text]) => [name, await unpack(text)]);
+/** Each word holds a mantissa in its low half, and a power of ten in its high half. */
+function toNumbers(words) {
+  const numbers = new Float64Array(words.length);
+  for (let i = 0; i < words.length; i++) {
+    numbers[i] = ((words[i] << 16) >> 16) * 10 ** ((words[i] >> 16) - EXPONENT_BIAS);
+  }
+  return numbers;
+}
+
+async function unpackAll({ arrays, positions = {} }) {
+  const entries = [
+    ...Object.entries(arrays).map(async ([name, text]) => [name, toNumbers(await inflate(text))]),
+    ...Object.entries(positions).map(async ([name, text]) => [name, await inflate(text)]),
+  ];
   return Object.fromEntries(await Promise.all(entries));
 }
 
@@ -55,19 +71,31 @@ export function topKeys(head, query) {
   return [...keys].filter((key) => key >= 0);
 }
 
-/** One query's value for one key at a stage, or undefined if the page holds only their block's. */
-export function valueAt(head, stage, query, key) {
-  const rank = topKeys(head, query).indexOf(key);
-  if (rank >= 0) return head.lists[stage][query * head.top + rank];
-  return head.map.merged ? undefined : head.map.arrays[stage]?.[query * keyCount + key];
+/** The map's cell that a query and a key lie in. It may be merged from several. */
+export function blockAt({ map }, stage, query, key) {
+  const [row, column] = [Math.floor(query / map.block[0]), Math.floor(key / map.block[1])];
+  return { value: map.arrays[stage][row * map.shape[1] + column], coarse: map.coarse };
 }
 
-/** A Map from key to value, for all the keys of a query whose values the page holds. */
-export function knownValues(head, stage, query) {
-  const matrix = head.map.merged ? undefined : head.map.arrays[stage];
-  const values = new Map(matrix?.subarray(query * keyCount, (query + 1) * keyCount).entries());
-  for (const [rank, key] of topKeys(head, query).entries()) {
-    values.set(key, head.lists[stage][query * head.top + rank]);
-  }
-  return values;
+export const inKeyRange = ({ lists }, query, key) =>
+  key >= lists.firstKey[query] && key < lists.endKey[query];
+
+/**
+ * The best that the page knows of one query and one key at a stage: `{ value, coarse }`, or
+ * undefined. The map, the tooltip, the text and the table all read their numbers here.
+ */
+export function cellAt(head, stage, query, key) {
+  const rank = topKeys(head, query).indexOf(key);
+  if (rank >= 0) return { value: head.lists[stage][query * head.top + rank], coarse: false };
+  if (!(stage in head.map.arrays)) return undefined;
+  const block = blockAt(head, stage, query, key);
+  if (!head.map.merged) return block;
+  return block.value === -Infinity || !inKeyRange(head, query, key) ? MASKED_CELL : undefined;
+}
+
+/** The keys that have values of their own in a query's row, the listed ones first. */
+export function storedKeys(head, stage, query) {
+  const listed = topKeys(head, query);
+  if (head.map.merged || !(stage in head.map.arrays)) return listed;
+  return [...new Set([...listed, ...Array(keyCount).keys()])];
 }

@@ -1,8 +1,4 @@
-// Turns numbers and tokens into text, and text into elements. Nothing here parses markup.
-
-const SYMBOLS = { "\n": "↵", "\r": "␍", "\t": "⇥" };
-const EMPTY = "▫";
-const INVISIBLE = /[\p{Cc}\p{Cs}\p{Bidi_Control}\u200b\u2028\u2029\ufeff]/gu;
+// Turns numbers into text, and text into elements. Nothing here parses markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -15,36 +11,22 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/** Never more than `digits` significant digits, so 16,400 does not pass for exact. */
 export function formatNumber(value, digits = 3) {
   if (value === null || Number.isNaN(value)) return "NaN";
   if (!Number.isFinite(value)) return value > 0 ? "∞" : "-∞";
   if (value === 0) return "0";
-  const size = Math.abs(value);
-  if (size < 1e-3 || size >= 1e6) return value.toExponential(digits - 1);
-  return size >= 10 ** digits ? value.toFixed(0) : value.toPrecision(digits);
+  return Math.abs(value) < 1e-3 ? value.toExponential(digits - 1) : value.toPrecision(digits);
 }
 
-/** Words without spaces of their own, as from str.split, would run together. */
-export const separatorOf = (tokens) => (tokens?.some((token) => token.includes(" ")) ? "" : " ");
+/** Of a coarse value, only the first digit is known. */
+export const formatValue = ({ value, coarse }) =>
+  coarse && Number.isFinite(value) && value !== 0
+    ? `≈${formatNumber(value, 1)}`
+    : formatNumber(value);
 
 export const formatCount = (count, one, many = `${one}s`) =>
   `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
-
-export function showInvisible(token) {
-  const code = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  return token.replace(INVISIBLE, (character) => SYMBOLS[character] ?? code(character));
-}
-
-/** A token within running text, where its line breaks still break the line. */
-export const inText = (token) => token.split("\n").map(showInvisible).join("↵\n") || EMPTY;
-
-/** A token on its own, where the spaces at its ends would be lost. */
-export function asLabel(token, longest = 24) {
-  const shown = [...showInvisible(token).replace(/^ +| +$/g, (run) => "␣".repeat(run.length))];
-  return shown.length > longest
-    ? `${shown.slice(0, longest - 1).join("")}…`
-    : shown.join("") || EMPTY;
-}
 
 /** Unlike scrollIntoView, this never scrolls the notebook around the page. */
 export function scrollWithin(container, child) {

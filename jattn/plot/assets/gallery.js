@@ -73,6 +73,7 @@ export class Gallery {
     for (const head of this.inView) this.paint(head);
   }
 
+  /** Sorting by a measure also opens the head that comes first. */
   sort([, measure, sign]) {
     // A head whose measure is NaN comes first: it is the one to look at.
     const rank = ({ measures }) => (measures[measure] === null ? -1e9 : sign * measures[measure]);
@@ -90,6 +91,7 @@ export class Gallery {
     }
     this.container.replaceChildren(...groups);
     this.container.scrollTop = 0;
+    this.onOpen(measure ? this.order[0] : this.current, false);
   }
 
   mark(head) {
@@ -110,6 +112,7 @@ export class Gallery {
     const { parentElement } = this.buttons.get(this.current);
     const columns = getComputedStyle(parentElement).gridTemplateColumns.split(" ").length;
     const steps = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns };
+    Object.assign(steps, { Home: -Infinity, End: Infinity });
     if (!(event.key in steps)) return;
     event.preventDefault();
     this.step(steps[event.key]);

@@ -2,20 +2,22 @@
 
 import { divergingScale, largestFinite, linearScale, logScale, showScale } from "./colors.js";
 import {
+  cellAt,
   data,
   heads,
   keyCount,
   keyTokens,
-  knownValues,
   queryCount,
   queryTokens,
+  storedKeys,
   topKeys,
   unpackHead,
 } from "./data.js";
-import { byId, element, formatCount, formatNumber } from "./format.js";
+import { byId, clamp, element, formatCount, formatNumber } from "./format.js";
+import { listenToExpand, setExpanded } from "./expand.js";
 import { Gallery, MEASURES, ORDERS } from "./gallery.js";
 import { AttentionMap } from "./map.js";
-import { describeCell, describeMerging, STAGES, showReadout } from "./readout.js";
+import { describeCell, describeMerging, STAGES, showKeyTotal, showReadout } from "./readout.js";
 import { TokenText } from "./text.js";
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
@@ -24,7 +26,8 @@ const state = {
   stage: "weights",
   theme: prefersDark.matches ? "dark" : "light",
   pinned: [queryCount - 1], // a query, and maybe a key
-  pointed: null, // the same, under the pointer
+  pointed: null, // the same, for a token under the pointer
+  pointer: null, // where it is on the map: the cell there changes with the view
 };
 const scales = {}; // of the map, and of the query's row in the text
 
@@ -32,7 +35,7 @@ const gallery = new Gallery(byId("gallery"), openHead);
 const queryText = new TokenText(byId("queries"), queryTokens, queryCount);
 const keyText = data.readsItself ? queryText : new TokenText(byId("keys"), keyTokens, keyCount);
 const attentionMap = new AttentionMap(byId("map"), {
-  onPoint: pointAtCell,
+  onPoint: pointAtMap,
   onPick: pin,
   onMove: () => redraw("map"),
 });
@@ -112,24 +115,45 @@ function drawMap() {
   byId("map").ariaLabel = `Map of queries ${queries} by keys ${keys}`;
 }
 
+/** A query and a key. Where no key was chosen, it is the one that the query reads most. */
+function withKey([query, key]) {
+  const best = state.head && topKeys(state.head, query)[0];
+  return [query, key ?? best ?? Math.min(query, keyCount - 1)];
+}
+
 function drawQuery() {
   const { head, stage } = state;
-  const [query, key] = state.pointed ?? state.pinned;
-  attentionMap.drawMarks(query, key ?? topKeys(head, query)[0]);
-  if (byId("tint").value === "row") keyText.color(knownValues(head, stage, query), scales.row);
+  const onMap = state.pointer && attentionMap.cellUnder(state.pointer);
+  const [query, key] = onMap ?? state.pointed ?? state.pinned;
+  const marked = withKey([query, key]);
+  if (onMap || !byId("tooltip").hidden) queryText.reveal(query);
+  attentionMap.drawMarks(marked, onMap && state.pointer);
+  drawTooltip(onMap);
+  if (byId("tint").value === "row") {
+    const entry = (each) => [each, cellAt(head, stage, query, each).value];
+    keyText.color(storedKeys(head, stage, query).map(entry), scales.row);
+  }
   queryText.mark("query", query);
   keyText.mark("key", key);
+  showKeyTotal(byId("key-total"), head, key ?? (data.readsItself ? query : marked[1]));
   const shown = [head, stage, query];
   if (shown.every((each, index) => each === state.inReadout?.[index])) return; // keeps its focus
   state.inReadout = shown;
-  showReadout(byId("readout"), head, stage, query, (chosen) => {
-    pin([query, chosen]);
-    keyText.reveal(chosen);
-  });
+  showReadout(byId("readout"), head, stage, query, (chosen) => pinKey(query, chosen));
+}
+
+function drawTooltip(cell) {
+  const tooltip = byId("tooltip");
+  tooltip.hidden = !cell;
+  if (!cell) return;
+  tooltip.textContent = describeCell(state.head, mapStage(), cell);
+  const left = Math.min(state.pointer.x + 14, window.innerWidth - tooltip.offsetWidth - 16);
+  tooltip.style.left = `${Math.max(0, left)}px`;
+  tooltip.style.top = `${Math.max(0, state.pointer.y - tooltip.offsetHeight - 10)}px`;
 }
 
 async function openHead(head, collapse) {
-  if (collapse) expandGallery(false);
+  if (collapse) setExpanded(false);
   gallery.mark(head);
   document.body.ariaBusy = "true";
   const unpacked = await unpackHead(head);
@@ -144,23 +168,40 @@ function point(cell) {
   redraw("query");
 }
 
-function pointAtCell(cell, event) {
-  const tooltip = byId("tooltip");
-  tooltip.hidden = !(cell && state.head);
-  if (cell || state.pointed) queryText.reveal((cell ?? state.pinned)[0]);
-  point(cell);
-  if (tooltip.hidden) return;
-  tooltip.textContent = describeCell(state.head, mapStage(), cell);
-  const left = Math.min(event.clientX + 14, window.innerWidth - tooltip.offsetWidth - 16);
-  tooltip.style.left = `${Math.max(0, left)}px`;
-  tooltip.style.top = `${event.clientY - tooltip.offsetHeight - 10}px`;
+function pointAtMap(pointer) {
+  if (!(pointer || state.pointer)) return;
+  state.pointer = pointer;
+  redraw("query");
 }
 
-function pin(cell) {
-  Object.assign(state, { pinned: cell, pointed: null });
-  queryText.pin(cell[0]);
-  queryText.reveal(cell[0]);
-  attentionMap.reveal(cell);
+/** Keeps a query, and maybe a key, and brings them into view. `pointer` chose them on the map. */
+function pin(cell, pointer = null) {
+  const [query, key] = cell;
+  Object.assign(state, { pinned: cell, pointed: null, pointer });
+  byId("go-query").value = query;
+  byId("go-key").value = key ?? "";
+  queryText.pin(query);
+  queryText.reveal(query);
+  if (keyText !== queryText && key !== undefined) keyText.pin(key);
+  if (pointer) redraw("query");
+  else attentionMap.reveal(withKey(cell));
+}
+
+function pinKey(query, key) {
+  pin([query, key]);
+  keyText.reveal(key);
+}
+
+/** Goes to the positions in the two fields. `field` is the one that was edited. */
+function goTo(field) {
+  const position = (id, length) => {
+    const typed = byId(id).valueAsNumber;
+    return Number.isNaN(typed) ? undefined : clamp(Math.round(typed), 0, length - 1);
+  };
+  const query = position("go-query", queryCount) ?? state.pinned[0];
+  const key = position("go-key", keyCount);
+  if (field === "go-key" && key !== undefined) pinKey(query, key);
+  else pin([query, key]);
 }
 
 function recolor() {
@@ -173,11 +214,6 @@ function recolor() {
 function setTheme(isDark) {
   state.theme = isDark ? "dark" : "light";
   recolor();
-}
-
-function expandGallery(expanded) {
-  document.querySelector("main").classList.toggle("expanded", expanded);
-  byId("expand").ariaPressed = String(expanded);
 }
 
 function stageButton([stage, [name]], index) {
@@ -205,7 +241,11 @@ function connectControls() {
   on("floor", "change", recolor);
   on("theme", "click", () => setTheme(state.theme === "light"));
   on("sort", "change", () => gallery.sort(ORDERS[byId("sort").selectedIndex]));
-  on("expand", "click", () => expandGallery(byId("expand").ariaPressed !== "true"));
+  listenToExpand(() => gallery.mark(gallery.current));
+  for (const id of ["go-query", "go-key"]) {
+    on(id, "change", () => goTo(id));
+    on(id, "keydown", ({ key }) => key === "Enter" && goTo(id));
+  }
   on("tint", "change", () => redraw("head"));
   on("zoom-in", "click", () => attentionMap.zoomBy(2));
   on("zoom-out", "click", () => attentionMap.zoomBy(0.5));
@@ -218,6 +258,11 @@ function connectControls() {
     onPoint: (query) => point(query === null ? null : [query]),
     onPick: (query) => pin([query]),
   });
+  if (keyText === queryText) return;
+  keyText.listen({
+    onPoint: (key) => point(key === null ? null : [state.pinned[0], key]),
+    onPick: (key) => pinKey(state.pinned[0], key),
+  });
 }
 
 byId("summary").textContent = summary();
@@ -226,6 +271,8 @@ byId("stages").append(...Object.entries(STAGES).map(stageButton));
 // Weights are about 1 / keys, so in a long text most are too small to see on a linear scale.
 byId("log").checked = keyCount > 32;
 byId("floor").value = heads[0].map.shape[1] > 512 ? "1e-4" : "1e-3";
+byId("go-query").max = queryCount - 1;
+byId("go-key").max = keyCount - 1;
 if (!data.readsItself) {
   byId("keys").hidden = false;
   for (const id of ["queries", "keys"]) byId(id).dataset.title = id;
@@ -234,4 +281,3 @@ connectControls();
 recolor();
 gallery.sort(ORDERS[0]);
 pin(state.pinned);
-openHead(heads[0], false);

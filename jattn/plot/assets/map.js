@@ -1,70 +1,48 @@
-// The open head's map: drawing, zoom, pan and pointing.
+// The open head's map: what is in view, what is under the pointer, and their drawing.
 
 import { drawAxes, MARGIN } from "./axes.js";
-import { drawCells, drawTopWeights } from "./cells.js";
+import { drawCells } from "./cells.js";
 import { keyCount, keyTokens, queryCount, queryTokens } from "./data.js";
 import { clamp } from "./format.js";
+import { listenToGestures } from "./gestures.js";
 import { AxisView } from "./viewport.js";
 
-const SHARP_BLOCK = 5; // pixels: merged cells this large get the top weights drawn over them
 const PAN_KEYS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
 const ZOOM_KEYS = { "+": 2, "=": 2, "-": 0.5, 0: 0 };
 
 export class AttentionMap {
-  /** `onPoint` gets a cell or null, and the event; `onPick` gets a cell. */
+  /** `onPoint` gets a point in the window or null, and `onPick` a cell and its point. */
   constructor(canvas, { onPoint, onPick, onMove }) {
-    Object.assign(this, { canvas, onPoint, onPick, onMove, zoom: 1 });
+    Object.assign(this, { canvas, onMove, zoom: 1 });
     this.views = [new AxisView(queryCount), new AxisView(keyCount)];
     this.picture = document.createElement("canvas"); // all but the marks, which change more often
     new ResizeObserver(onMove).observe(canvas);
-    this.listenToPointer();
-    canvas.addEventListener("dblclick", (event) => this.zoomBy(3, this.fractions(event)));
     canvas.addEventListener("keydown", (event) => this.press(event));
-    canvas.addEventListener("wheel", (event) => this.scroll(event), { passive: false });
-  }
-
-  listenToPointer() {
-    let drag = null;
-    this.canvas.addEventListener("pointerdown", (event) => {
-      drag = { at: this.fractions(event), x: event.clientX, y: event.clientY, moved: false };
-      this.canvas.setPointerCapture(event.pointerId);
+    listenToGestures(canvas, {
+      point: onPoint,
+      pick: (at) => this.cellUnder(at) && onPick(this.cellUnder(at), at),
+      zoom: (factor, at) => this.zoomBy(factor, this.fractions(at)),
+      drag: (from, to) => {
+        const [before, after] = [this.fractions(from), this.fractions(to)];
+        this.panBy(before.map((fraction, axis) => fraction - after[axis]));
+      },
     });
-    this.canvas.addEventListener("pointermove", (event) => {
-      if (drag) drag.moved ||= Math.hypot(event.clientX - drag.x, event.clientY - drag.y) > 3;
-      if (!drag?.moved) return this.onPoint(this.cellAt(event), event);
-      const at = this.fractions(event);
-      this.panBy(at.map((fraction, axis) => drag.at[axis] - fraction));
-      drag.at = at;
-    });
-    this.canvas.addEventListener("pointerup", (event) => {
-      if (drag && !drag.moved && this.cellAt(event)) this.onPick(this.cellAt(event));
-      drag = null;
-    });
-    this.canvas.addEventListener("pointerleave", () => {
-      drag = null;
-      this.onPoint(null);
-    });
-  }
-
-  scroll(event) {
-    // Where there is a notebook or a page to scroll, the wheel is the map's only when asked.
-    const alone = window === window.parent && document.body.scrollHeight <= window.innerHeight;
-    if (!(alone || event.ctrlKey || document.activeElement === this.canvas)) return;
-    event.preventDefault();
-    this.zoomBy(2 ** (-clamp(event.deltaY, -120, 120) / 200), this.fractions(event));
-    this.onPoint(this.cellAt(event), event);
   }
 
   press(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
     if (event.key in PAN_KEYS) this.panBy(PAN_KEYS[event.key].map((sign) => sign / 5));
-    else if (event.key in ZOOM_KEYS) this.zoomBy(ZOOM_KEYS[event.key]);
+    else if (event.key in ZOOM_KEYS) this.zoomBy(ZOOM_KEYS[event.key], this.pointedAt);
     else return;
     event.preventDefault();
   }
 
-  /** Zooms about `anchor`, fractions of the view, or else onto the marked cell if it is in view. */
+  /**
+   * Zooms about `anchor`, fractions of the view, or else onto the marked cell if it is in view.
+   * Returns whether the zoom changed.
+   */
   zoomBy(factor, anchor) {
+    const before = this.zoom;
     const largest = Math.max(...this.views.map((view) => view.largestZoom));
     this.zoom = clamp(this.zoom * factor, 1, largest);
     const toMark = !anchor && this.views.every((view, axis) => view.shows(this.marked?.[axis]));
@@ -74,11 +52,11 @@ export class AttentionMap {
     }
     this.canvas.classList.toggle("zoomed", this.zoom > 1);
     this.onMove();
+    return this.zoom !== before;
   }
 
   panBy(fractions) {
     for (const [axis, view] of this.views.entries()) view.panBy(fractions[axis]);
-    this.onPoint(null);
     this.onMove();
   }
 
@@ -87,13 +65,15 @@ export class AttentionMap {
     this.onMove();
   }
 
-  fractions(event) {
+  /** Where a point of the window lies in the view, down and across. */
+  fractions({ x, y }) {
     const { left, top, width, height } = this.layOut();
-    return [(event.offsetY - top) / height, (event.offsetX - left) / width];
+    const box = this.canvas.getBoundingClientRect();
+    return [(y - box.top - top) / height, (x - box.left - left) / width];
   }
 
-  cellAt(event) {
-    const at = this.fractions(event);
+  cellUnder(point) {
+    const at = this.fractions(point);
     const inside = at.every((fraction) => fraction >= 0 && fraction < 1);
     return inside ? this.views.map((view, axis) => view.tokenAt(at[axis])) : null;
   }
@@ -109,6 +89,7 @@ export class AttentionMap {
       width,
       height,
       views: this.views,
+      zoomed: this.zoom > 1,
       token: [height / rows.span, width / columns.span],
       x: (key) => MARGIN.left + columns.fractionOf(key) * width,
       y: (query) => MARGIN.top + rows.fractionOf(query) * height,
@@ -131,20 +112,17 @@ export class AttentionMap {
     context.fillStyle = style.color;
     drawAxes(context, plot, queryTokens, keyTokens);
     clipTo(context, plot);
+    drawCells(context, plot, head, stage, scale);
+    context.globalCompositeOperation = "destination-over"; // blank is what has been left clear
     context.fillStyle = style.borderTopColor;
-    context.fill();
-    const sharp =
-      head.map.merged &&
-      this.zoom > 1 &&
-      plot.token.every((size, axis) => size >= 1 && size * head.map.block[axis] >= SHARP_BLOCK);
-    drawCells(context, plot, head.map, stage, sharp ? scale.faded : scale);
-    if (sharp) drawTopWeights(context, plot, head, scale);
+    context.fillRect(plot.left, plot.top, plot.width, plot.height);
   }
 
-  /** Shows the picture, with the query's row and the cell of `key` outlined. */
-  drawMarks(query, key) {
+  /** Shows the picture with a cell and its row outlined. `pointer` is given if it is on that cell. */
+  drawMarks([query, key], pointer) {
     const [context, plot] = [this.begin(this.canvas), this.layOut()];
     this.marked = [query, key];
+    this.pointedAt = pointer && this.fractions(pointer);
     context.drawImage(this.picture, 0, 0, this.canvas.clientWidth, this.canvas.clientHeight);
     context.strokeStyle = getComputedStyle(this.canvas).caretColor;
     clipTo(context, plot);

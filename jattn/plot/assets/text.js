@@ -1,14 +1,16 @@
 // A text, token by token, which can be coloured and pointed at.
 
 import { cssColor, inkOn } from "./colors.js";
-import { clamp, element, inText, scrollWithin, separatorOf } from "./format.js";
+import { clamp, element, scrollWithin } from "./format.js";
+import { directionOf, gapsOf, inText } from "./tokens.js";
 
 const PASSAGE = 400; // tokens; a passage ends at the next line break, or at five times as many
 
 export class TokenText {
   constructor(container, tokens, length) {
     Object.assign(this, { container, colored: [], marks: {}, spans: [] });
-    const separator = separatorOf(tokens);
+    const gapAfter = gapsOf(tokens);
+    container.dir = directionOf(tokens?.slice(0, 5 * PASSAGE).join("") ?? "") ?? "ltr";
     container.classList.toggle("long", length > 10 * PASSAGE);
     let passage = null;
     for (let index = 0, size = 0; index < length; index++, size++) {
@@ -20,7 +22,7 @@ export class TokenText {
       const span = element("span", "", tokens ? inText(tokens[index]) : String(index));
       span.position = index;
       this.spans.push(passage.appendChild(span));
-      if (separator && !span.textContent.endsWith("\n")) passage.append(separator);
+      if (gapAfter(index)) passage.append(gapAfter(index));
     }
   }
 
@@ -35,7 +37,7 @@ export class TokenText {
     container.addEventListener("pointerleave", () => onPoint(null));
     container.addEventListener("click", onToken(onPick));
     container.addEventListener("keydown", (event) => {
-      const next = this.neighbor(this.marks.pinned.position, event.key);
+      const next = this.neighbor(this.marks.pinned?.position ?? 0, event.key);
       if (next === undefined) return;
       event.preventDefault();
       onPick(clamp(next, 0, this.spans.length - 1));
@@ -46,19 +48,31 @@ export class TokenText {
     if (key === "ArrowUp" || key === "ArrowDown") {
       return this.onNextLine(position, key === "ArrowUp" ? -1 : 1);
     }
-    return { ArrowLeft: position - 1, ArrowRight: position + 1, Home: 0, End: Infinity }[key];
+    const right = this.container.dir === "rtl" ? -1 : 1;
+    const moves = { ArrowLeft: position - right, ArrowRight: position + right };
+    return { ...moves, Home: 0, End: Infinity }[key];
+  }
+
+  /** A token that wraps, if only by its leading space, stands on the line with most of it. */
+  boxOf(position) {
+    const boxes = [...this.spans[position].getClientRects()];
+    return boxes.reduce((widest, box) => (box.width > widest.width ? box : widest));
   }
 
   onNextLine(position, direction) {
-    const box = (index) => this.spans[index].getClientRects()[0];
-    const onOneLine = (a, b) => Math.abs(box(a).top - box(b).top) < box(a).height / 2;
-    const distance = (index) => Math.abs(box(index).left - box(position).left);
-    let at = position;
-    while (this.spans[at + direction] && onOneLine(at, position)) at += direction;
-    for (let next = at + direction; this.spans[next]; at = next, next += direction) {
-      if (!onOneLine(at, next) || distance(next) > distance(at)) break;
+    const onOneLine = (a, b) => Math.abs(a.top - b.top) < a.height / 2;
+    const start = this.boxOf(position);
+    const middle = (start.left + start.right) / 2;
+    let [line, nearest, least] = [null, position, Infinity];
+    for (let at = position + direction; this.spans[at]; at += direction) {
+      const box = this.boxOf(at);
+      if (!line && onOneLine(box, start)) continue;
+      line ??= box;
+      if (!onOneLine(box, line)) break;
+      const gap = Math.abs(clamp(middle, box.left, box.right) - middle);
+      if (gap < least) [nearest, least] = [at, gap];
     }
-    return at;
+    return nearest;
   }
 
   /** Colours the tokens in `entries`, pairs of position and value, and clears the rest. */
