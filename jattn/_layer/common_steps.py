@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jattn._core.checks import check_count
 from jattn._core.statistics import Statistics
 from jattn._dispatch.options import Options
-from jattn._layer import heads
+from jattn._layer import decoding, heads
 from jattn._layer.heads import QKV, Intermediates, Projected
 from jattn._layer.inputs import Inputs
 from jattn._layer.parameters import Params, cache_dtype, compute_dtype
@@ -90,6 +90,11 @@ class Steps:
         if values.shape != (shape := (*x.shape[:-1], *self.expected[name]["kernel"].shape[1:])):
             raise ValueError(f"The {name} projection must give shape {shape}, got {values.shape}.")
         return Projected(values, finite)
+
+    def _finish_step(self, gated: Array, inputs: Inputs, before: KVCache, after: KVCache) -> Array:
+        inputs.step.raise_if_failed(before, after, inputs.options)
+        y = self._out(gated, inputs.out_sharding)
+        return decoding.zero_padding(y, inputs.step, after) if inputs.step.is_ragged else y
 
     def _out(self, gated: Array, out_sharding: Any) -> Array:
         if out_sharding is None:  # a user's own module need not know the keyword

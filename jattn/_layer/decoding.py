@@ -1,6 +1,6 @@
-"""The layers' dealings with a cache. No other file of theirs knows its private parts."""
+"""The layers' dealings with a cache. Only this and `latent_decoding` know its private parts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,7 +24,7 @@ from jattn.cache import KVCache
 from jattn.cache._attend import Queries
 from jattn.cache._decode import advance
 from jattn.cache._slots import slots_of
-from jattn.cache._state import calibration, head_axis, stored
+from jattn.cache._state import calibration, head_axis, sizes, stored
 from jattn.cache._step import Step
 
 
@@ -34,24 +34,32 @@ def split_cache_as(kernel: Any, cache: KVCache) -> KVCache:
     return cache.replace(**large, **split_heads_as(kernel, calibration(cache), cache.lengths.ndim))
 
 
+def head_sizes(cache: KVCache) -> tuple[int, int, int]:
+    """(num_kv_heads, d_k, d_v)"""
+    return sizes(cache)
+
+
 def longest_sequence(cache: KVCache) -> int | None:
     """No position in the cache reaches this. None if it rolls, or has had `select`."""
     return cache.capacity if slots_of(cache).are_positions else None
 
 
-def start_step(
-    cache: KVCache,
-    x: Array,
-    lengths: Any,
-    causal: bool,
-    layer: Any,
-    options: Options,
-    example_ids: Any = None,
-    stores: bool = True,
-) -> Step:
-    """Check the arguments of a layer's `decode`."""
-    batch, seq = x.shape[:-2], x.shape[-2]
-    return Step.of(cache, batch, seq, lengths, causal, layer, options.mask, example_ids, stores)
+class StepArguments(NamedTuple):
+    """What a layer's `decode` takes beyond a plain call's arguments."""
+
+    cache: Any
+    lengths: Any
+    causal: Any
+    layer: Any
+    example_ids: Any
+
+    def check(self, x: Array, stores: bool, options: dict[str, Any]) -> tuple[Options, Step]:
+        cache, lengths, causal, layer, ids = self
+        batch, seq = x.shape[:-2], x.shape[-2]
+        checked = Options.of((*Step.examples(cache, batch, layer, ids), seq), **options)
+        return checked, Step.of(
+            cache, batch, seq, lengths, causal, layer, checked.mask, ids, stores
+        )
 
 
 def placed(projected: Projected, positions: Array) -> Projected:

@@ -11,6 +11,7 @@ from jax import Array
 from jattn._core.checks import as_array, check_floating, check_keywords
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options
+from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import Sow
 from jattn.cache import KVCache
 from jattn.masks._kinds import Mask
@@ -22,7 +23,7 @@ _SOWING = ("sow_weights", "sow_statistics")
 _COMMON = ("mask", "bias", "score_mod", "positions", "deterministic", *_SOWING, "out_sharding")
 SELF_KEYWORDS = (*_COMMON, "q_offset")
 CALL_KEYWORDS = (*SELF_KEYWORDS, "context")
-DECODE_KEYWORDS = (*_COMMON, "lengths", "causal", "layer")
+DECODE_KEYWORDS = (*_COMMON, "lengths", "causal", "layer", "example_ids")
 
 
 class ProjectedContext(struct.PyTreeNode):
@@ -70,6 +71,7 @@ class Inputs(NamedTuple):
     options: Options
     sow: Sow
     out_sharding: Any
+    step: Any = None  # of `decode`
 
     @classmethod
     @without_qwix  # users' functions are traced here
@@ -79,7 +81,7 @@ class Inputs(NamedTuple):
         dropout_rng: Callable[[], Array] | None,
         x: Any,
         context: Any,
-        cache: Any = None,
+        step: StepArguments | None = None,
         /,
         *,
         positions: Any = None,
@@ -105,14 +107,18 @@ class Inputs(NamedTuple):
         weights = settings.sow_weights if sow_weights is None else sow_weights
         statistics = settings.sow_statistics if sow_statistics is None else sow_statistics
         sow = Sow(settings.max_weight_bytes if weights else None, bool(statistics))
-        k_len = cache.capacity if isinstance(cache, KVCache) else tokens.k_len
-        return cls(tokens, Options.of(tokens.x.shape[:-1], k_len, **options), sow, out_sharding)
+        if step is None:
+            checked = Options.of(tokens.x.shape[:-1], tokens.k_len, **options)
+            return cls(tokens, checked, sow, out_sharding)
+        checked, known = step.check(tokens.x, not getattr(settings, "shared_kv", False), options)
+        return cls(tokens, checked, sow, out_sharding, known)
 
     @property
     def padded(self) -> bool:
         """Might some token be padding? Not in self-attention with a window: each reads itself."""
         others = self.tokens.context, self.options.bias, self.options.q_offset
-        return not is_window(self.options.mask) or any(x is not None for x in others)
+        is_ragged = self.step is not None and self.step.is_ragged
+        return is_ragged or not is_window(self.options.mask) or any(x is not None for x in others)
 
 
 def for_decoding(layer: Any, options: dict[str, Any], *more: str) -> dict[str, Any]:

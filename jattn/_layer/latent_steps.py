@@ -1,34 +1,44 @@
 """`LatentAttention`'s own steps, for linen and NNX: through the latent, to keys and values."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jattn._layer import heads, indexer
-from jattn._layer.common_steps import Prepared, Source, Steps, cast
-from jattn._layer.heads import Projected, compiled
+from jattn._layer.common_steps import Prepared, Steps, cast
+from jattn._layer.compressed import Compressed, join_rotary_key, split_normalized
+from jattn._layer.heads import Intermediates, Projected
 from jattn._layer.indexer import Indexer
 from jattn._layer.inputs import Inputs
+from jattn._layer.latent_decoding import UpProjections, decode_latent
 from jattn._layer.latent_settings import LatentSettings
+from jattn._layer.projection import matrix_of
 from jattn._layer.rope_checks import rope_for
 from jattn.cache import KVCache
-
-
-class Compressed(NamedTuple):
-    """The new tokens, before any keys and values are made from their latents."""
-
-    x: Array
-    q: Projected
-    latent: Source  # normalized
-    rotary_key: Projected  # with one head
-    indexer: Indexer | None
 
 
 @jax.tree_util.register_static  # as `Layer` is
 class LatentLayer(Steps):
     settings: LatentSettings
+
+    def decode(
+        self, inputs: Inputs, cache: KVCache
+    ) -> tuple[Array, KVCache, Intermediates, Array | None]:
+        step, options = inputs.step, inputs.options
+        x, new = self._compress(inputs, cache)
+        up = UpProjections(*(self._up_projection(name, x.dtype) for name in ("key", "value")))
+        outputs, after, sown, chosen = decode_latent(
+            new, up, options, cache, step, sow=inputs.sow, top=self.settings.index_top
+        )
+        return self._finish_step(outputs, inputs, cache, after), after, sown, chosen
+
+    def _up_projection(self, name: str, dtype: DTypeLike) -> Array:
+        matrix = matrix_of(self.projections[name], self.settings.latent_rank, dtype)
+        if matrix.shape != (shape := self.expected[name]["kernel"].shape):
+            raise ValueError(f"The {name} projection must give shape {shape}, got {matrix.shape}.")
+        return matrix
 
     @property
     def _head_sizes(self) -> tuple[int, int, int]:
@@ -37,18 +47,19 @@ class LatentLayer(Steps):
 
     def _prepare(self, inputs: Inputs, with_gate: bool = True) -> Prepared:
         options, chosen = inputs.options, None
-        tokens = self._compress(inputs, inputs.padded)
+        x, tokens = self._compress(inputs)
         k, v = (self._run_projection(name, tokens.latent) for name in ("key", "value"))
         if tokens.indexer is not None:
             chosen = indexer.choose(tokens.indexer, options, top=self.settings.index_top)
-            options = indexer.reading_only(chosen, tokens.x.shape[-2], options)
+            options = indexer.reading_only(chosen, x.shape[-2], options)
         qkv = tokens.q, join_rotary_key(k, tokens.rotary_key), v
-        return Prepared(tokens.x, qkv, None, options, True, chosen)
+        return Prepared(x, qkv, None, options, True, chosen)
 
-    def _compress(self, inputs: Inputs, padded: bool, cache: KVCache | None = None) -> Compressed:
+    def _compress(self, inputs: Inputs, cache: KVCache | None = None) -> tuple[Array, Compressed]:
+        """x in the type to compute in, and its projections."""
         settings, tokens, offset = self.settings, inputs.tokens, inputs.options.q_offset
         x = cast(tokens.x, self._dtype(tokens.x))
-        source = seeks = heads.zero_nonfinite_tokens(x) if padded else (x, None)
+        source = seeks = heads.zero_nonfinite_tokens(x) if inputs.padded else (x, None)
 
         def placed(raw: Projected, rope: Any, **rest: Any) -> Projected:
             rope = rope_for(rope, tokens, offset, cache)
@@ -56,11 +67,11 @@ class LatentLayer(Steps):
 
         if settings.query_rank:
             down = self._with_norm(self._run_projection("query_down", source), True, "query_norm")
-            seeks, _ = _split_normalized(down, width=settings.query_rank)
+            seeks, _ = split_normalized(down, width=settings.query_rank)
         q = placed(self._run_projection("query", seeks), settings.rope, start=offset)
         q = q.replace(unrotated=settings.d_k, query_scale=settings.query_scale)
         both = self._with_norm(self._run_projection("latent", source), True, "latent_norm")
-        latent, rotary_key = _split_normalized(both, width=settings.latent_rank)
+        latent, rotary_key = split_normalized(both, width=settings.latent_rank)
         index = None
         if settings.index_top:
             index_q = self._run_projection("index_query", seeks)
@@ -71,21 +82,4 @@ class LatentLayer(Steps):
                 placed(self._with_norm(index_k, "layer", "index_key_norm"), settings.index_rope),
                 self._run_projection("index_weights", source).values,
             )
-        return Compressed(x, q, latent, placed(rotary_key, settings.rope), index)
-
-
-@compiled
-def _split_normalized(raw: Projected, *, width: int) -> tuple[Source, Projected]:
-    """From [..., seq, features]: the norm of the first `width`, and the rest as one head."""
-    first, rest = jnp.split(raw.values[..., None, :], [width], -1)
-    normalized, finite = raw.replace(values=first).normalized()
-    finite = None if finite is None else finite[..., 0]
-    return (normalized[..., 0, :], finite), Projected(rest, finite)
-
-
-@compiled
-def join_rotary_key(k: Projected, rotary_key: Projected) -> Projected:
-    """Give each head's keys the features that all heads share."""
-    shared = rotary_key.values + jnp.zeros_like(k.values[..., :1])
-    joined = jnp.concatenate([k.values, shared], -1)
-    return rotary_key.replace(values=joined, unrotated=k.values.shape[-1])
+        return x, Compressed(q, latent, placed(rotary_key, settings.rope), index)

@@ -1,8 +1,8 @@
 """One projection of the layer. The Flax modules named query, key, value and out call it."""
 
 import math
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.lax import PrecisionLike
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jattn._core import qwix
 from jattn._engine.sharding.shards import names_in, replicate
@@ -26,6 +27,11 @@ def project(
     out_sharding: Any = None,
 ) -> Array:
     """[..., features] -> [..., heads, d], or back, in x's type."""
+    if isinstance(x, np.ndarray):
+        is_identity = x.shape == (len(x), len(x)) and x is _identity(len(x), x.dtype)
+        if is_identity and bias is None and not _is_patched():
+            return kernel.astype(x.dtype)
+        x = jnp.asarray(x)
     count = 2 if from_heads else 1
     out_sharding = _sharding(x, kernel, from_heads) if out_sharding is None else out_sharding
     if out_sharding is None and not _is_patched():
@@ -38,6 +44,21 @@ def project(
         x, kernel, (axes, ((), ())), precision=precision, out_sharding=out_sharding
     )
     return y if bias is None else _add_bias(y, bias)
+
+
+def matrix_of(projection: Callable[[Any], Array], features: int, dtype: DTypeLike) -> Array:
+    """The kernel of a linear projection, with whatever LoRA or a user's wrapper adds to it.
+
+    That is its result for the identity matrix, which `project` knows and need not multiply.
+    """
+    return projection(_identity(features, jnp.dtype(dtype)))
+
+
+@cache
+def _identity(size: int, dtype: np.dtype) -> np.ndarray:
+    matrix = np.eye(size, dtype=dtype)
+    matrix.flags.writeable = False
+    return matrix
 
 
 def check_all_read(kernel: Any, held: Iterable[str]) -> None:

@@ -23,16 +23,11 @@ from jattn.rope import Rope
 class Layer(Steps):
     settings: Settings
 
-    def decode(
-        self, inputs: Inputs, cache: KVCache, lengths: Any, causal: bool, layer: Any
-    ) -> tuple[Array, KVCache, Intermediates]:
-        tokens, options, ragged = inputs.tokens, self._with_sinks(inputs), lengths is not None
-        step = decoding.start_step(cache, tokens.x, lengths, causal, layer, options)
-        _, qkv, gate = self._project(tokens, inputs.padded or ragged, cache=cache)
+    def decode(self, inputs: Inputs, cache: KVCache) -> tuple[Array, KVCache, Intermediates]:
+        _, qkv, gate = self._project(inputs.tokens, inputs.padded, cache=cache)
+        options, step = self._with_sinks(inputs), inputs.step
         gated, after, sown = decoding.decode_heads(qkv, gate, options, cache, step, sow=inputs.sow)
-        step.raise_if_failed(cache, after, options)
-        y = self._out(gated, inputs.out_sharding)
-        return decoding.zero_padding(y, step, after) if ragged else y, after, sown
+        return self._finish_step(gated, inputs, cache, after), after, sown
 
     def project_context(self, context: Array, positions: Any) -> ProjectedContext:
         self._check_owns_keys("project_context")
@@ -86,6 +81,13 @@ class Layer(Steps):
                 "whose keys it reads."
             )
 
+    def _check_head_sizes(self, what: str, sizes: tuple[int, int, int]) -> None:
+        if sizes != self._head_sizes:
+            raise ValueError(
+                f"{what} (num_kv_heads, d_k, d_v) = {sizes}, but this layer has "
+                f"{self._head_sizes}. Make it with the sizes of the layer that reads it."
+            )
+
     def _prepare(self, inputs: Inputs, with_gate: bool = True) -> Prepared:
         tokens, options = inputs.tokens, self._with_sinks(inputs)
         x, qkv, gate = self._project(tokens, inputs.padded, options.q_offset, with_gate=with_gate)
@@ -117,12 +119,10 @@ class Layer(Steps):
         if isinstance(context, ProjectedContext):
             kv = context.k, context.v
             sizes = context.k.shape[-3], context.k.shape[-1], context.v.shape[-1]
-            if sizes != self._head_sizes:
-                raise ValueError(
-                    f"The context was projected to (num_kv_heads, d_k, d_v) = {sizes}, "
-                    f"but this layer has {self._head_sizes}. Call project_context on the layer "
-                    "that reads it."
-                )
+            self._check_head_sizes("The context was projected to", sizes)
+        elif self.settings.shared_kv and cache is not None:
+            kv = ()
+            self._check_head_sizes("The cache has", decoding.head_sizes(cache))
         elif self.settings.shared_kv:
             raise ValueError(
                 "A layer with shared_kv=True reads another layer's keys and values. "

@@ -43,10 +43,10 @@ class SoftmaxAttention(nn.Module):
         raise NotImplementedError
 
     @nn.nowrap
-    def _inputs(self, x: Any, context: Any, cache: Any = None, **options: Any) -> Inputs:
+    def _inputs(self, x: Any, context: Any, step: Any = None, **options: Any) -> Inputs:
         if not self.is_mutable_collection("intermediates"):
             options |= {"sow_weights": False, "sow_statistics": False}
-        return Inputs.of(self, partial(self.make_rng, "dropout"), x, context, cache, **options)
+        return Inputs.of(self, partial(self.make_rng, "dropout"), x, context, step, **options)
 
     @nn.nowrap
     def _sow(self, sown: Intermediates) -> None:

@@ -8,11 +8,13 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, latent_settings
+from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import SELF_KEYWORDS, checks_keywords
 from jattn._layer.latent_settings import LatentSettings
 from jattn._layer.latent_steps import LatentLayer
 from jattn._layer.trace import Trace
+from jattn.cache import KVCache
 from jattn.linen._base import SoftmaxAttention
 from jattn.linen._submodules import bind, input_features
 
@@ -59,6 +61,26 @@ class LatentAttention(LatentSettings, SoftmaxAttention):
         y, sown, chosen = self._layer(given.tokens.x.shape[-1]).call(given)
         self._sow(sown)
         return inputs.with_selected(return_selected, chosen, y)
+
+    def decode(
+        self,
+        x: ArrayLike,
+        cache: KVCache,
+        lengths: ArrayLike | None = None,
+        *,
+        causal: bool = True,
+        layer: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
+        return_selected: bool = False,
+        **options: Any,
+    ) -> Any:
+        """`MultiHeadAttention.decode`. `return_selected` adds the slots that the indexer chose."""
+        step = StepArguments(cache, lengths, causal, layer, example_ids)
+        given = self._inputs(x, None, step, **inputs.for_decoding(self, options))
+        parts = self._layer(given.tokens.x.shape[-1])
+        y, cache, sown, chosen = parts.decode(given, cache)
+        self._sow(sown)
+        return inputs.with_selected(return_selected, chosen, y, cache)
 
     def trace(self, x: ArrayLike, **options: Any) -> Trace:
         """Like a plain call, but returning every step. Its keys and values are each head's."""

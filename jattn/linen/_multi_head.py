@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
+from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import ProjectedContext, Tokens, checks_keywords
 from jattn._layer.settings import Settings
@@ -90,9 +91,8 @@ class MultiHeadAttention(Settings, SoftmaxAttention):
 
         `mask`, `bias`, `score_mod` and `q_offset` are those of `jattn.attention`. `positions`,
         [..., seq], are x's positions for RoPE and `query_scale`; a context's count from 0.
-        `deterministic`,
-        `sow_weights` and `sow_statistics` default to the layer's. `out_sharding` splits the output
-        over an explicit mesh; by default its tokens are split as x's are.
+        `deterministic`, `sow_weights` and `sow_statistics` default to the layer's. `out_sharding`
+        splits the output over an explicit mesh; by default its tokens are split as x's are.
         """
         given = self._inputs(
             x,
@@ -119,17 +119,20 @@ class MultiHeadAttention(Settings, SoftmaxAttention):
         *,
         causal: bool = True,
         layer: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
         **options: Any,
     ) -> tuple[Array, KVCache]:
         """Attention for the next tokens: a prompt, a chunk or a single one.
 
-        `lengths`, `causal` and `layer` are those of `jattn.decode`. The other keywords are a plain
-        call's, less `q_offset`. Dropout is off unless `deterministic` is False, here or
-        on the layer. Returns the output and the cache with the tokens added.
+        `lengths`, `causal`, `layer` and `example_ids` are those of `jattn.decode`. With the last,
+        x is [tokens, d_model]. The other keywords are a plain call's, less `q_offset`. Dropout is
+        off unless `deterministic` is False, here or on the layer. Returns the output and the cache
+        with the tokens added.
         """
-        given = self._inputs(x, None, cache, **inputs.for_decoding(self, options))
+        step = StepArguments(cache, lengths, causal, layer, example_ids)
+        given = self._inputs(x, None, step, **inputs.for_decoding(self, options))
         parts = self._layer(*given.tokens.features)
-        y, cache, sown = parts.decode(given, cache, lengths, causal, layer)
+        y, cache, sown = parts.decode(given, cache)
         self._sow(sown)
         return y, cache
 

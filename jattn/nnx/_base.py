@@ -68,7 +68,7 @@ class SoftmaxAttention(nnx.Module):
         declare(self, expected, settings, rngs)
 
     def _inputs(
-        self, parts: Steps, x: Any, context: Any, cache: Any, rngs: Any = None, **options: Any
+        self, parts: Steps, x: Any, context: Any, step: Any, rngs: Any = None, **options: Any
     ) -> Inputs:
         if not isinstance(rngs, nnx.Rngs | nnx.RngStream | None):
             raise TypeError(
@@ -76,7 +76,7 @@ class SoftmaxAttention(nnx.Module):
             )
         stream = self.rngs if rngs is None else rngs
         draw = (lambda: stream.dropout()) if isinstance(stream, nnx.Rngs) else stream
-        return Inputs.of(parts.settings, draw, x, context, cache, **options)
+        return Inputs.of(parts.settings, draw, x, context, step, **options)
 
     def _sow(self, sown: Intermediates) -> None:
         for name, value in sown.items():

@@ -8,11 +8,13 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_count, check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, latent_settings
+from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import Inputs
 from jattn._layer.latent_settings import LatentSettings
 from jattn._layer.latent_steps import LatentLayer
 from jattn._layer.trace import Trace
+from jattn.cache import KVCache
 from jattn.nnx._base import SoftmaxAttention, attribute_names, field_names
 from jattn.nnx._submodules import bind
 
@@ -56,6 +58,25 @@ class LatentAttention(SoftmaxAttention):
         self._sow(sown)
         return inputs.with_selected(return_selected, chosen, y)
 
+    def decode(
+        self,
+        x: ArrayLike,
+        cache: KVCache,
+        lengths: ArrayLike | None = None,
+        *,
+        causal: bool = True,
+        layer: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
+        return_selected: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Attention for the next tokens. See `jattn.LatentAttention.decode`."""
+        step = StepArguments(cache, lengths, causal, layer, example_ids)
+        parts, given = self._prepare(x, step, **inputs.for_decoding(self, options, "rngs"))
+        y, cache, sown, chosen = parts.decode(given, cache)
+        self._sow(sown)
+        return inputs.with_selected(return_selected, chosen, y, cache)
+
     def trace(self, x: ArrayLike, **options: Any) -> Trace:
         """Like a plain call, but returning every step. Its keys and values are each head's."""
         check_keywords("LatentAttention.trace", options, _CALL_KEYWORDS)
@@ -69,9 +90,9 @@ class LatentAttention(SoftmaxAttention):
         parts, given = self._prepare(x, **inputs.for_statistics(self, options, *_CALL_KEYWORDS))
         return parts.statistics(given, top, map_size)
 
-    def _prepare(self, x: Any, cache: Any = None, **options: Any) -> tuple[LatentLayer, Inputs]:
+    def _prepare(self, x: Any, step: Any = None, **options: Any) -> tuple[LatentLayer, Inputs]:
         parts = self._layer()
-        given = self._inputs(parts, x, None, cache, **options)
+        given = self._inputs(parts, x, None, step, **options)
         if (features := given.tokens.x.shape[-1]) != self.in_features:
             raise ValueError(
                 f"x has {features} features, but the layer was built for "

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_count, check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
+from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
 from jattn._layer.settings import Settings
@@ -75,12 +76,14 @@ class MultiHeadAttention(SoftmaxAttention):
         *,
         causal: bool = True,
         layer: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
         **options: Any,
     ) -> tuple[Array, KVCache]:
         """Attention for the next tokens. See `jattn.MultiHeadAttention.decode`."""
         options = inputs.for_decoding(self, options, "rngs")
-        parts, given = self._prepare(x, None, cache, **options)
-        y, cache, sown = parts.decode(given, cache, lengths, causal, layer)
+        step = StepArguments(cache, lengths, causal, layer, example_ids)
+        parts, given = self._prepare(x, None, step, **options)
+        y, cache, sown = parts.decode(given, cache)
         self._sow(sown)
         return y, cache
 
@@ -132,10 +135,10 @@ class MultiHeadAttention(SoftmaxAttention):
         return self._layer().project_output(heads, x, out_sharding)
 
     def _prepare(
-        self, x: ArrayLike, context: Any, cache: Any = None, **options: Any
+        self, x: ArrayLike, context: Any, step: Any = None, **options: Any
     ) -> tuple[Layer, Inputs]:
         parts = self._layer()
-        given = self._inputs(parts, x, context, cache, **options)
+        given = self._inputs(parts, x, context, step, **options)
         self._check_features(*given.tokens.features)
         return parts, given
 

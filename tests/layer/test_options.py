@@ -125,3 +125,36 @@ def test_a_linen_layer_pickles():
     assert copy == layer
     ours, theirs = (each.init_with_output(jax.random.key(0), X) for each in (copy, layer))
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
+
+
+@pytest.mark.parametrize("build", layers.BOTH)
+def test_shared_keys_decoded_in_chunks_give_the_full_pass(build):
+    settings = SIZES | {"rope": ROPE, "qk_norm": True}
+    owner, reader = build(12, **settings), build(12, **settings, shared_kv=True)
+    x, cache, rows = normal(1, 2, 7, 12), owner(method="init_cache", batch=2, capacity=8), []
+    for chunk in np.s_[:, :6], np.s_[:, 6:]:
+        _, cache = owner(X[chunk], cache, method="decode")
+        y, after = reader(x[chunk], cache, method="decode")
+        jax.tree.map(np.testing.assert_array_equal, after, cache)
+        rows.append(y)
+    params = owner.params | reader.params
+    wanted = layers.expected(params, x, X, positions=POSITIONS, allowed=CAUSAL)
+    oracle.assert_close(np.concatenate(rows, 1), wanted)
+
+
+@pytest.mark.parametrize("build", layers.BOTH)
+def test_a_packed_step_rotates_each_token_to_its_own_position(build):
+    settings = SIZES | {"rope": ROPE, "gate": True, "use_bias": True}
+    owner, reader = build(12, **settings), build(12, **settings, shared_kv=True)
+    cache = owner(method="init_cache", batch=2, capacity=8)
+    _, cache = owner(X[:, :6], cache, np.array([6, 2]), method="decode")
+    ids = np.array([1, 1, 1, -1, 0])
+
+    def packed(rows, padding):
+        return np.concatenate([rows[1, 2:5], np.full((1, 12), padding, "f4"), rows[0, 6:]])
+
+    for layer in owner, reader:
+        y, cache = layer(packed(X, np.nan), cache, example_ids=ids, method="decode")
+        full = layers.expected(owner.params | layer.params, X, positions=POSITIONS, allowed=CAUSAL)
+        oracle.assert_close(y, packed(full, 0))
+        assert cache.lengths.tolist() == [7, 5]

@@ -13,7 +13,7 @@ from flax import nnx
 
 import jattn
 from jattn import compat, scores
-from tests.support import layers, oracle
+from tests.support import latent, layers, oracle
 from tests.support.problems import normal
 
 X, KEY = normal(0, 2, 7, 12), jax.random.key(0)
@@ -224,3 +224,16 @@ def test_gradients_vmap_and_users_functions_are_exact_inside_qwix():
     output, gradients = oracle.attention(q, k, v, bias=np.float64(table) @ table.T)
     expected = output, *map(gradients(q).get, "qkv")
     jax.tree.map(oracle.assert_close, inside_qwix(run), expected)
+
+
+def test_lora_on_the_latents_projections_counts_in_an_absorbed_step():
+    plain, x = latent.Linen(**latent.FULL), normal(1, 2, 5, latent.FEATURES)
+    model = qwix.apply_lora_to_model(plain.module, lora(), methods=("__call__", "decode"))
+    variables = layers.random_like(model.init(KEY, x))
+    assert all("kernel_lora_b" in variables["params"][name] for name in (*NAMES, "latent"))
+    wanted = model.apply(variables, x, mask=jattn.masks.causal())
+    cache = plain(method="init_cache", batch=2, capacity=5)
+    _, cache = model.apply(variables, x[:, :4], cache, method="decode")
+    oracle.assert_close(model.apply(variables, x[:, 4:], cache, method="decode")[0], wanted[:, 4:])
+    with pytest.raises(ValueError, match="would ignore"):
+        plain.module.apply(variables, x[:, 4:], cache, method="decode")

@@ -11,7 +11,6 @@ from flax import nnx
 from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2_vl
 
 import jattn
-from examples import latent_attention
 from jattn import masks
 from tests.support import oracle
 from tests.support.problems import normal
@@ -93,30 +92,26 @@ def test_axial_rope_as_in_qwen2_vls_vision_tower():
     oracle.assert_close(turned.swapaxes(0, 1), wanted.numpy())
 
 
-def test_the_latent_attention_example_is_deepseeks():
+def test_latent_attention_is_deepseeks():
     theirs = {"q_lora_rank": 10, "kv_lora_rank": 12, "qk_nope_head_dim": 7, "qk_rope_head_dim": 4}
     theirs |= {"v_head_dim": 5, "num_attention_heads": 3, "num_key_value_heads": 3}
     ((module, x, y),) = observe("deepseek_v3", num_hidden_layers=1, **theirs)
-    ours = {"query_rank": 10, "latent_rank": 12, "d_plain": 7, "d_rope": 4, "d_v": 5}
+    ours = {"query_rank": 10, "latent_rank": 12, "d_k": 7, "d_rope": 4, "d_v": 5}
     rope = jattn.Rope("interleaved")
-    layer = latent_attention.LatentAttention(24, 3, **ours, rope=rope, rngs=nnx.Rngs(0))
+    layer = jattn.nnx.LatentAttention(3, 24, **ours, rope=rope, rngs=nnx.Rngs(0))
+    key, value = np.split(module.kv_b_proj.weight.numpy().T.reshape(12, 3, -1), [7], -1)
+    layer.key.kernel[...], layer.value.kernel[...] = key, value
     for variable, peer in (
         (layer.query_down.kernel, module.q_a_proj),
         (layer.query_norm.scale, module.q_a_layernorm),
-        (layer.query_up.kernel, module.q_b_proj),
-        (layer.latent_down.kernel, module.kv_a_proj_with_mqa),
+        (layer.query.kernel, module.q_b_proj),
+        (layer.latent.kernel, module.kv_a_proj_with_mqa),
         (layer.latent_norm.scale, module.kv_a_layernorm),
-        (layer.latent_up.kernel, module.kv_b_proj),
         (layer.out.kernel, module.o_proj),
     ):
-        variable[...] = jnp.asarray(peer.weight.numpy().T)
-    oracle.assert_close(layer(x), y)
-    _, cache = layer.decode(x, layer.init_cache(2, 19), np.array([18, 11]))
+        variable[...] = jnp.asarray(peer.weight.numpy().T).reshape(variable.shape)
+    oracle.assert_close(layer(x, mask=masks.causal()), y)
+    _, cache = layer.decode(x, layer.init_cache(batch=2, capacity=19), np.array([18, 11]))
     step, cache = layer.decode(x[[0, 1], [18, 11], None], cache)
     oracle.assert_close(step, y[[0, 1], [18, 11], None])
     assert cache.k.size + cache.v.size == 2 * 19 * (12 + 4)
-
-
-def test_the_latent_attention_example_runs(capsys):
-    latent_attention.main()
-    assert "80 numbers a token, in place of 640" in capsys.readouterr().out

@@ -1,0 +1,177 @@
+"""`LatentAttention.decode` gives the rows of the full pass, expanded or absorbed, in any cache."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jattn
+from jattn import masks, scores
+from tests.support import latent, oracle
+from tests.support.flax_nnx import nnx
+from tests.support.latent import FULL, INDEXED, PLAIN
+from tests.support.pairs import pairwise
+from tests.support.problems import normal
+
+X, CAUSAL = normal(0, 2, 41, latent.FEATURES), np.tri(41, dtype=bool)
+CUTS = [20, 21]  # a prompt that runs expanded, a token, and a chunk as long as the prompt
+KINDS = {
+    "plain": {},
+    "paged": {"pages": 22, "page_size": 4},
+    "rolling": {"window": 6, "keep": 2, "capacity": 30},
+    "int8": {"dtype": jnp.int8},
+    "stacked": {"batch": (3, 2)},
+}
+
+
+def decoded(layer, cache, /, **options):
+    rows = []
+    for chunk in np.split(X, CUTS, 1):
+        y, cache = layer(chunk, cache, method="decode", **options)
+        rows.append(y)
+    return np.concatenate(rows, 1), cache
+
+
+def empty(layer, **kind):
+    return layer(method="init_cache", **{"batch": 2, "capacity": 43} | kind)
+
+
+@pytest.mark.parametrize("build", latent.BOTH)
+def test_the_cache_holds_only_the_latent_and_the_rotary_key(build):
+    layer = build(**FULL)
+    y, cache = decoded(layer, empty(layer))
+    oracle.assert_close(y, latent.expected(layer, X, CAUSAL))
+    assert cache.k.size + cache.v.size == 2 * 43 * (7 + 4)
+
+
+@pytest.mark.slow
+@pairwise(kind=list(KINDS), settings=["plain", "indexed"])
+def test_every_kind_of_cache(kind, settings):
+    layer = latent.Linen(**{"plain": PLAIN | {"rope": None}, "indexed": INDEXED}[settings])
+    y, _ = decoded(layer, empty(layer, **KINDS[kind]), **{"layer": 1} if kind == "stacked" else {})
+    i, j = np.ogrid[:41, :41]
+    wanted = latent.expected(layer, X, CAUSAL & ((i - j <= 6) | (j < 2) | (kind != "rolling")))
+    if kind == "int8":  # rounding may change the indexer's choice in a few rows
+        errors = np.abs(y - wanted).max(-1) / np.abs(wanted).max()
+        assert np.quantile(errors, 0.9 if settings == "indexed" else 1) < 0.02
+    else:
+        oracle.assert_close(y, wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [FULL, INDEXED])
+def test_after_eviction(settings):
+    layer, kept = latent.Linen(**settings), np.array([0, 3, 4, 9, 15, 16, 19])
+    _, cache = layer(X[:, :20], empty(layer), method="decode")
+    y, _ = layer(X[:, 20:21], cache.select(kept[None, None]), method="decode")
+    allowed = CAUSAL & np.isin(np.arange(41), [*kept, 20])
+    oracle.assert_close(y, latent.expected(layer, X, allowed)[:, 20:21])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [FULL, INDEXED])
+def test_a_prompt_beside_a_running_example_padded_or_packed(settings):
+    layer = latent.Linen(**settings)
+    wanted = latent.expected(layer, X, CAUSAL)
+    _, cache = layer(X[:, :20], empty(layer), np.array([9, 0]), method="decode")
+    x = np.stack([X[0, 9:29], X[1, :20]])
+    x[0, 2:] = x[1, 17:] = np.nan
+    y, _ = layer(x, cache, np.array([2, 17]), method="decode")
+    oracle.assert_close(y[0, :2], wanted[0, 9:11])
+    oracle.assert_close(y[1, :17], wanted[1, :17])
+    assert not y[0, 2:].any() and not y[1, 17:].any()
+
+    packed, ids = np.concatenate([x[1, :18], x[0, :2]]), np.repeat([1, -1, 0], [17, 1, 2])
+    got, after = layer(packed, cache, example_ids=ids, method="decode")
+    oracle.assert_close(got, np.concatenate([y[1, :18], y[0, :2]]))
+    assert after.lengths.tolist() == [11, 17]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [FULL, INDEXED])
+def test_a_mask_and_a_bias_by_slot_and_a_modifier(settings):
+    layer, valid = latent.Linen(**settings), np.arange(43) >= np.array([[3], [0]])
+    bias = normal(1, 2, 3, 1, 43)
+    options = {"mask": masks.padding(valid), "bias": bias, "score_mod": scores.soft_cap(0.5)}
+    y, _ = decoded(layer, empty(layer), **options)
+    options |= {"mask": masks.causal() & masks.padding(valid[:, :41]), "bias": bias[..., :41]}
+    oracle.assert_close(y, layer(X, **options))
+
+
+@pytest.mark.slow
+def test_a_layer_without_an_indexer_reads_anothers_choice():
+    owner, reader = latent.Linen(**INDEXED), latent.Linen(**FULL)
+    own, other, rows = empty(owner), empty(reader), []
+    for chunk in np.split(X, CUTS, 1):
+        _, own, chosen = owner(chunk, own, method="decode", return_selected=True)
+        y, other = reader(chunk, other, mask=masks.selected(chosen), method="decode")
+        rows.append(y)
+    allowed = latent.expected_heads(owner, X, CAUSAL)[-1]
+    oracle.assert_close(np.concatenate(rows, 1), latent.expected(reader, X, allowed))
+
+
+def test_yarns_scale_is_the_same_absorbed_or_not():
+    """DeepSeek-V2's widths, YaRN factor and mscales. Its scale is 0.11472, with no rotary gain."""
+    scale = (0.1 * 0.707 * np.log(40) + 1) ** 2 / np.sqrt(128 + 64)
+    rope = jattn.Rope("half", scaling=jattn.rope.YarnScaling(40, 4096, attention_factor=1))
+    layer = latent.Linen(**PLAIN | {"d_k": 128, "d_rope": 64, "rope": rope, "scale": scale})
+    trace = layer(X[:, :4], mask=masks.causal(), method="trace")
+    np.testing.assert_allclose(trace.scaled_scores, 0.11472 * trace.raw_scores, rtol=1e-4)
+    y, _ = layer(X[:, :4], empty(layer, capacity=4), method="decode", sow_weights=True)
+    oracle.assert_close(layer.sown[0], trace.weights)
+    oracle.assert_close(y, trace.output)
+
+
+def test_an_overflowed_prompt_gives_nan_under_jit():
+    layer = latent.Linen(**FULL)
+    decode = jax.jit(lambda *args: layer(*args, method="decode"))
+    y, cache = decode(X[:, :20], empty(layer, capacity=18), np.array([20, 18]))
+    assert cache.overflowed.tolist() == [True, False] and np.isnan(y[0]).all()
+    oracle.assert_close(y[1, :18], latent.expected(layer, X, CAUSAL)[1, :18])
+
+
+@pytest.mark.parametrize("settings", [FULL, INDEXED])
+def test_a_step_never_expands_the_cache(settings):
+    layer = latent.Linen(**settings | {"num_heads": 16, "d_k": 64, "d_v": 64, "latent_rank": 32})
+    cache = empty(layer, capacity=4096)
+    step = jax.jit(lambda *args: layer(*args, method="decode"), donate_argnums=1)
+    temporaries = step.lower(X[:, :1], cache).compile().memory_analysis().temp_size_in_bytes
+    assert temporaries < 2 * 4096 * 16 * 64 * 4 / 10  # a tenth of the values alone
+
+
+def with_update(layer, name):
+    """An update of rank 2 for one projection, and a layer with it merged in."""
+    kernel, merged = layer.params[name]["kernel"], latent.Linen(**layer.settings)
+    update = np.einsum("ra,ahd->rhd", normal(2, 7, 2), normal(3, 2, *kernel.shape[1:])) / 4
+    merged.params[name]["kernel"] = kernel + update
+    return lambda x, y: y + jnp.tensordot(x, update, 1), merged
+
+
+def test_an_intercepted_up_projection_counts_in_a_step():
+    layer = latent.Linen(**FULL)
+    add, merged = with_update(layer, "key")
+
+    def lora(call, args, keywords, context):
+        y = call(*args, **keywords)
+        is_key = context.module.name == "key" and context.method_name == "__call__"
+        return add(args[0], y) if is_key else y
+
+    with nn.intercept_methods(lora):
+        oracle.assert_close(decoded(layer, empty(layer))[0], latent.expected(merged, X, CAUSAL))
+
+
+@pytest.mark.nnx
+def test_a_wrapped_up_projection_counts_in_a_step():
+    layer = latent.Nnx(**FULL)
+    add, merged = with_update(layer, "value")
+
+    class WithLora(nnx.Module):
+        def __init__(self, base):
+            self.base = base
+
+        def __call__(self, x):
+            return add(x, self.base(x))
+
+    layer.module.value = WithLora(layer.module.value)
+    oracle.assert_close(decoded(layer, empty(layer))[0], latent.expected(merged, X, CAUSAL))
