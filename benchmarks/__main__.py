@@ -18,6 +18,8 @@ from benchmarks.caches import caches
 from benchmarks.chosen import CHOSEN_SUITES
 from benchmarks.costs import features, growth, reading
 from benchmarks.drop_ins import drop_ins
+from benchmarks.latent import latent
+from benchmarks.mixed_steps import mixed
 from benchmarks.models import bias, onnx, torch_layer
 from benchmarks.page import page
 from benchmarks.peers import PEERS
@@ -28,7 +30,7 @@ from jattn._backends.native import library
 
 CPU_SUITES = (
     *(*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer),
-    *(drop_ins, page, statistics_suite, caches, *CHOSEN_SUITES),
+    *(drop_ins, page, statistics_suite, caches, mixed, latent, *CHOSEN_SUITES),
 )
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
 ROW = "{:<48}{:<18}{:<32}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"

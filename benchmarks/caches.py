@@ -33,8 +33,7 @@ class Sizes(NamedTuple):
     def filled(self, k: np.ndarray, v: np.ndarray, **kind: Any) -> KVCache:
         """A cache of these tokens, with as much room again."""
         kind |= {"capacity": 2 * self.stored, "num_kv_heads": self.kv_heads, "d_k": self.width}
-        cache = KVCache.create(batch=len(k), **kind)
-        return jattn.decode(k, k, v, cache, mask=jattn.masks.window(0))[1]
+        return KVCache.create(batch=len(k), **kind).append(k, v)
 
     def pool(self, examples: int, spare: int) -> dict[str, int]:
         pages = examples * -(-self.stored // self.page_size) + spare

@@ -183,10 +183,25 @@ def store_and_attend(
         cache, tokens, displaced = _store(cache, q, k, v, tokens, readable, sets_aside=True)
 
     queries = Queries(q, start, tokens, cache, displaced, step, grid, options)
-    result, after = queries.attend(), with_layer(stack, cache)
+    result = queries.attend()
+    after = with_layer(stack, _ready_after(jax.tree.leaves(result)[0], cache))
     paddings = (0, -jnp.inf) if options.return_lse else 0
     result = jax.tree.map(lambda x, p: step.padded_with(x, p, after, q.ndim - 2), result, paddings)
     return result, after, queries
+
+
+def _ready_after(output: Array, cache: State) -> State:
+    """The same cache, but the next write to it has to wait for this output.
+
+    Before JAX 0.12, XLA otherwise copies the cache, so that the write and the read can overlap. On
+    several devices, waiting would cost a collective.
+    """
+    mesh = shards.mesh_of([jax.typeof(output)])
+    is_alone = mesh.size <= 1 and not shards.may_be_split_by_compiler(mesh)
+    if jax.__version_info__ >= (0, 12) or not is_alone or 0 in output.shape:
+        return cache
+    x = output[(0,) * output.ndim]
+    return cache.replace(overflowed=cache.overflowed | ((x < 0) & (x > 0)))
 
 
 def _checked(stack: State, step: Step) -> tuple[State, Padded]:

@@ -200,6 +200,20 @@ def _count_sinks(pairs: Pairs) -> Array:
     return jnp.where((skipped < row) & pairs.allows(skipped, skipped), skipped, 0)
 
 
+def _is_window_with_sinks(pairs: Pairs) -> Array:
+    """Are its pairs those of `window(w) | lengths(n)`, for some w and n?"""
+    key, n = pairs.positions.key, _count_sinks(pairs)
+
+    def look(rows: Array) -> tuple[Array, Array, Array]:
+        allowed = pairs.allows(rows)
+        first = jnp.where(allowed & (key >= n), key, rows).min(-1, keepdims=True)
+        differs = allowed != ((key < n) | ((key >= first) & (key <= rows)))
+        return differs, rows - first, jnp.where(first > n, first - rows, -_FAR)
+
+    differs, widest, narrowest = pairs.each_block(look)  # of those that do not reach the sinks
+    return (n > 0) & ~differs & (widest <= -narrowest)
+
+
 def _opens_and_has_order(pairs: Pairs) -> tuple[Array, Array]:
     """Does a query read a later key? And does one not read the next key, while a later reads it?
 
@@ -229,11 +243,12 @@ def _opens_and_has_order(pairs: Pairs) -> tuple[Array, Array]:
         later &= (key < end) | ~later[..., -1:]
         one_way = pairs.allows(keys=rows.mT).mT & ~pairs.allows(rows, query.mT)
         stops = pairs.allows(rows, rows) & ~pairs.allows(rows, rows + 1)
-        return jnp.where(later, key, -1), one_way & is_live.mT & (query.mT > rows) & stops
+        return later, one_way & is_live.mT & (query.mT > rows) & stops
 
     def look_closely() -> tuple[Array, Array]:
-        last_opened, ordered = pairs.each_block(look)
-        return (last_opened >= _count_sinks(pairs)) | neither, ordered | known | neither
+        opens, ordered = pairs.each_block(look)
+        opens = lax.cond(opens.any(), lambda: opens & ~_is_window_with_sinks(pairs), lambda: opens)
+        return opens | neither, ordered | known | neither
 
     neither = jnp.zeros_like(may_be)
     if query.shape[-2] == 1:

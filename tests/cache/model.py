@@ -106,7 +106,7 @@ class Model:
     # Pages
 
     def table(self):
-        return self.first_layer(self.cache.page_table) if self.pages else None
+        return self.first_layer(self.cache.page_table).copy() if self.pages else None
 
     def excuse_for_lack_of_pages(self, table, slots):
         """`slots` has those that each example may have written, and `table` is from before."""
@@ -146,7 +146,11 @@ class Model:
     def step(self, counts, run):
         """`run(tokens, layer)` stores them, and gives each example's output if it attends."""
         new = [self.rng.normal(size=(count, 8, 6)).astype("f4") for count in counts]
+        self.examples = list(map(self.after_giving_back, self.examples))
         table, slots = self.table(), []
+        for i, used in enumerate(self.slots_in_use(range(len(new))) if self.pages else ()):
+            if not self.examples[i].overflowed:
+                table[i, np.setdiff1d(range(table.shape[1]), used // self.page_size)] = -1
         for i, (example, tokens) in enumerate(zip(self.examples, new, strict=True)):
             start, used = len(example.tokens), len(example.held[0])
             added = range(start, start + len(tokens))
@@ -154,7 +158,7 @@ class Model:
                 range(used, used + len(added)) if self.window is None else [*map(self.slot, added)]
             )
             held = tuple((*each, *added) for each in example.held)
-            example = replace(self.after_giving_back(example), held=held)
+            example = replace(example, held=held)
             self.examples[i] = self.fitted(replace(example, tokens=(*example.tokens, *tokens)))
             slots[-1] = [] if self.examples[i].overflowed else slots[-1]
         outputs = [run(new, layer) for layer in self.layers]
@@ -333,7 +337,6 @@ class Model:
         for i, example in enumerate(other.examples, index):
             self.examples[i] = self.taken_in(example, other)
         if self.pages:
-            table = table.copy()
             table[index : index + 2] = -1
             self.excuse_for_lack_of_pages(table, self.slots_in_use(range(index, index + 2)))
 

@@ -113,6 +113,46 @@ def test_each_layer_of_a_stack_is_a_cache_of_its_own(window):
         assert not after.lengths.any()
 
 
+@pytest.mark.parametrize("kind", [{}, {"window": 9000}, {"pages": 800}], ids=str)
+@pytest.mark.slow
+def test_two_steps_in_one_program_copy_nothing(kind, native):
+    def steps(cache, x):
+        first, cache = jattn.decode(x, x, x, cache)
+        second, cache = jattn.decode(x, x + 1, x, cache)
+        return first, second, cache
+
+    assert temporaries(steps, batch=3, capacity=16384, **kind) < 2 * 16384 * 64
+
+
+def test_append_and_a_step_that_only_reads_equal_one_step():
+    lengths, (wanted, after) = np.array([5, 0, 2]), decode(empty(13), 0, 5, np.array([5, 0, 2]))
+    cache = empty(13).append(K[:, :, :5], V[:, :, :5], lengths)
+    output, same = jattn.decode(Q[:, :, :5], None, None, cache, lengths)
+    assert same.k is cache.k
+    np.testing.assert_array_equal(output, wanted)
+    jax.tree.map(np.testing.assert_array_equal, same, after)
+
+
+def test_a_step_that_only_reads_takes_selected_slots_of_a_ring():
+    cache = empty(6, window=4).append(K[:, :, :9], V[:, :, :9])
+    assert cache.read()[2][0, 0].tolist() == [6, 7, 8, 3, 4, 5]
+    output, _ = jattn.decode(Q[:, :, 8:9], None, None, cache, mask=masks.selected([[[[1, 3, 4]]]]))
+    oracle.assert_close(output, full(np.isin(np.arange(13), [7, 4])[None])[:, :, 8:9])
+    with pytest.raises(ValueError, match="overwritten keys that these queries read"):
+        jattn.decode(Q[:, :, 6:9], None, None, cache)
+
+
+def test_what_a_ring_sows_has_one_entry_for_each_slot(promotion):
+    layer = jattn.MultiHeadAttention(2, sow_weights=True, sow_statistics=True)
+    x, rolling = normal(0, 3, 10, 12), empty(8, window=6, d_v=6)
+    variables = {"params": layer.init(jax.random.key(0), x)["params"]}
+    _, plain = layer.apply(variables, x, mask=masks.window(6), mutable="intermediates")
+    (_, cache), sown = layer.apply(variables, x, rolling, method="decode", mutable="intermediates")
+    weights = plain["intermediates"]["attention_weights"][0][..., cache.read()[2][0, 0]]
+    oracle.assert_close(sown["intermediates"]["attention_weights"][0], weights)
+    oracle.assert_close(sown["intermediates"]["attention_statistics"][0].key_mass, weights.sum(-2))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -133,6 +173,11 @@ def test_each_layer_of_a_stack_is_a_cache_of_its_own(window):
         (lambda: empty(4).insert(0, empty(4, d_v=2)), ValueError, "must agree"),
         (lambda: decode(empty(4), 0, 4)[1].resize(3), ValueError, "capacity=3"),
         (lambda: empty(4, window=3).resize(2), ValueError, "capacity=4"),
+        (lambda: jattn.decode(Q, None, None, empty(13)), ValueError, "Append those first"),
+        (lambda: jattn.decode(Q, None, V, empty(13)), TypeError, "both k and v"),
+        (lambda: empty(4).append(K, V), ValueError, "capacity is 4"),
+        (lambda: empty(4).fits([1, 2]), ValueError, "one per example"),
+        (lambda: empty(13).insert(0, empty(4, window=3).append(K, V)), ValueError, "still hold"),
         (lambda: decode(empty(4), 0, 1, q_offset=0), TypeError, "places the tokens"),
         (lambda: decode(empty(4), 0, 1, casual=False), TypeError, "decode.*'causal'"),
         (lambda: decode(empty(4), 0, 1, layer=0), ValueError, "layers, "),

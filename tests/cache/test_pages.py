@@ -61,7 +61,7 @@ def test_each_layer_of_a_stack_has_a_pool():
     stack, beams = paged(12, (2, 3)), np.array([2, 0, 0])
     for layer, scale in enumerate((1.0, -2.0)):
         _, stack = STEP(Q[:, :, :11], scale * K[:, :, :11], V[:, :, :11], stack, layer=layer)
-    stack = jax.vmap(lambda cache: cache.reorder(beams))(stack).rewind([2, 2, 2])
+    stack = stack.reorder(beams).rewind([2, 2, 2])
     assert stack.free_pages.tolist() == [6, 6]
     for layer, scale in enumerate((1.0, -2.0)):
         output, stack = STEP(
@@ -127,6 +127,54 @@ def test_a_step_copies_neither_the_pool_nor_an_example(dtype, layers, native):
     sizes = {"batch": (*layers, 3), "capacity": 16384, "pages": 700, "dtype": dtype}
     keys_of_an_example = 2 * 16384 * 64 * jnp.dtype(dtype).itemsize
     assert temporaries(step, **sizes) < keys_of_an_example / 4
+
+
+def test_forks_of_an_int8_prompt_keep_sharing_it():
+    x = normal(0, 4, 2, 36, 6)
+    cache = empty(36, 1, d_v=6, dtype="int8", pages=32, page_size=4)
+    cache = cache.append(x[:1, :, :28], x[:1, :, :28]).reorder([0] * 4)
+    for i in range(28, 36):
+        _, cache = STEP(*[x[:, :, i : i + 1]] * 3, cache)
+    assert not cache.overflowed.any()
+    assert cache.free_pages == 32 - 7 - 4 * 2
+
+
+@pytest.mark.parametrize(("page_size", "free"), [(4, 34), (3, 32)])
+def test_insert_keeps_shared_pages_shared(page_size, free):
+    x = normal(0, 1, 2, 24, 6)
+    forks = empty(24, 1, d_v=6, pages=6, page_size=4).append(x, x).reorder([0] * 5)
+    pool = empty(30, 7, d_v=6, pages=40, page_size=page_size).insert(1, forks)
+    assert pool.free_pages == free
+    np.testing.assert_array_equal(pool.read()[0][1:6, :, :24], np.repeat(x, 5, 0))
+
+
+def test_a_rolling_cache_gives_its_old_pages_back_and_so_does_select():
+    cache = empty(64, window=3, pages=12, page_size=2)
+    for i in range(13):
+        output, cache = decode(cache, i, i + 1)
+    oracle.assert_close(output, full((BEHIND >= 0) & (BEHIND <= 3))[:, :, 12:])
+    assert cache.free_pages == 0
+    with pytest.raises(ValueError, match="overwritten"):
+        cache.rewind(4)
+    assert paged(12).append(K, V).select([[[0, 5, 12]]]).free_pages == 9
+
+
+def test_a_request_that_does_not_fit_can_wait():
+    cache, lengths = paged(5).append(K, V, np.array([8, 0, 0])), np.array([1, 13, 5])
+    assert cache.fits(lengths).tolist() == [True, False, True]
+    _, cache = STEP(Q, K, V, cache, lengths * np.asarray(cache.fits(lengths)))
+    assert (cache.lengths.tolist(), cache.overflowed.any()) == ([9, 0, 5], False)
+    assert cache.reset(np.array([True, False, True])).fits([0, 13, 14]).tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize(("batch", "order"), [(2, [1, 0]), (2, [0, 0]), (1, [0, 0]), (3, [2, 0])])
+def test_a_tree_map_that_gathers_the_pools_heads_is_noticed(batch, order):
+    cache = paged(12, batch).append(K[:batch], V[:batch], 5)
+    beams = jax.tree.map(lambda x: x[np.array(order)], cache)
+    for use in lambda: STEP(Q[:2], K[:2], V[:2], beams, 1), beams.read, lambda: beams.rewind(1):
+        with pytest.raises(ValueError, match=r"cache\.reorder"):
+            use()
+    np.testing.assert_array_equal(cache.reorder(order).read()[0][:, :, :5], K[order, :, :5])
 
 
 @pytest.mark.parametrize(

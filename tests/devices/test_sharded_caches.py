@@ -25,7 +25,7 @@ def mesh_of(kind):
 
 def split(cache):
     def spec(path, x):
-        if path[0].name in ("lengths", "overflowed", "page_table"):
+        if path[0].name in ("lengths", "overflowed", "page_table", "oldest"):
             return P("data")
         in_pool = cache.page_table is not None and path[0].name in stored(cache)
         return P("model") if in_pool else P("data", "model")
@@ -37,25 +37,29 @@ def split(cache):
     ("kind", "options"),
     [
         (AxisType.Explicit, PAGES | {"dtype": jnp.int8}),
-        (AxisType.Auto, PAGES),
-        (AxisType.Explicit, {"dtype": jnp.int8}),
+        (AxisType.Auto, PAGES | {"window": 4}),
+        (AxisType.Explicit, {"window": 4}),
     ],
-    ids=["explicit-paged-int8", "auto-paged", "explicit-evicting-int8"],
+    ids=["explicit-paged-int8", "auto-paged-rolling", "explicit-rolling"],
 )
 def test_the_operations_give_what_they_do_on_one_device(kind, options):
     @jax.jit
-    def run(cache, other, x):
+    def run(cache, other, x, packed):
         mask = masks.causal() | masks.from_fn(lambda h, i, j: j < 2)
         cache = jattn.decode(x, x, x, cache, mask=mask)[1].reorder([3, 3, 0, 2]).rewind(3, PATH)
-        cache = cache if "pages" in options else cache.select(SLOTS)
-        cache = cache.reset(np.arange(4) == 1).insert(2, other).resize(9)
-        return *jattn.decode(*[x[:, :, :1]] * 3, cache), cache.free_pages
+        cache = cache.select(SLOTS).reset(np.arange(4) == 1).insert(2, other).resize(9)
+        in_a_row, cache = jattn.decode(*[packed] * 3, cache, example_ids=np.array([2, 2, -1, 0, 3]))
+        token = x[:, :, :1]
+        cache = cache.append(token, token, cache.fits(1).astype(int))
+        output, cache = jattn.decode(token, None, None, cache)
+        return (in_a_row, output, *cache.read()), cache, cache.free_pages
 
     cache, other = (jattn.KVCache.create(batch=n, **SIZES, **options) for n in (4, 1))
-    wanted, _, free = run(cache, other, X)
+    wanted, _, free = run(cache, other, X, X[0])
     with jax.set_mesh(mesh_of(kind)):
-        got, after, left = run(split(cache), other, jax.device_put(X, P("data", "model")))
-    oracle.assert_close(got, wanted)
+        tokens = jax.device_put((X, X[0]), (P("data", "model"), P("model")))
+        got, after, left = run(split(cache), other, *tokens)
+    jax.tree.map(oracle.assert_close, got, wanted)
     assert left == free
     assert after.k.addressable_shards[0].data.shape[head_axis(after)] == 1
 
