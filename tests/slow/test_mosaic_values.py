@@ -17,7 +17,7 @@ from tests.support import functions, oracle
 from tests.support.mosaic import as_mosaic_takes_it, check, has_hopper, mosaic  # noqa: F401
 from tests.support.problems import Problem, normal
 
-pytestmark = pytest.mark.usefixtures("mosaic")
+pytestmark = [pytest.mark.new_jax, pytest.mark.usefixtures("mosaic")]
 
 ONE_GROUP = {"batch": 1, "heads": 2, "kv_heads": 1}
 MANY_TILES = {
@@ -34,9 +34,14 @@ MANY_TILES = {
 }
 
 
-def on_hopper(*values):
-    """A case for which the interpreter is too slow."""
-    return pytest.param(*values, marks=pytest.mark.skipif("not has_hopper()"))
+@pytest.mark.parametrize("q_len", [11, 150])  # for its decoding kernel, and its forward one
+@pytest.mark.parametrize("name", conformance.FOR_ALL)
+def test_the_conformance_cases(name, q_len):
+    """The interpreter's time goes by the number of thread blocks, so it gets two heads."""
+    case = {"q_len": q_len, "k_len": q_len + 6} | as_mosaic_takes_it(conformance.FOR_ALL[name])
+    if not has_hopper():
+        case |= {"heads": 2, "kv_heads": 2 if case.get("kv_heads") == 6 else 1}
+    check(Problem(**case))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +72,7 @@ def test_dropout_with_buffers_that_are_reused(monkeypatch):
     check(problem, keep=keep, **options)
 
 
-@pytest.mark.parametrize(("heads", "q_len"), [on_hopper(6, 1), (6, 25)])
+@pytest.mark.parametrize(("heads", "q_len"), [(6, 1), (6, 25)])
 def test_decoding_splits_the_keys(heads, q_len):
     """Three heads of 25 queries are more rows than one block holds."""
     problem = Problem(
@@ -82,6 +87,15 @@ def test_decoding_splits_the_keys(heads, q_len):
     )
     output = problem.run(problem.poisoned(), backend="mosaic")
     oracle.assert_close(output, problem.expected()[0], problem.dtype)
+
+
+def test_a_prompt_and_a_step_through_a_cache():
+    q, k, v = (normal(seed, 2, heads, 10, 8, dtype="f2") for seed, heads in enumerate((3, 1, 1)))
+    cache = jattn.KVCache.create(batch=2, capacity=13, num_kv_heads=1, d_k=8, dtype="float16")
+    expected, _ = oracle.attention(q, k, v, allowed=np.tri(10, dtype=bool))
+    for tokens in slice(0, 9), slice(9, 10):
+        output, cache = jattn.decode(*(x[:, :, tokens] for x in (q, k, v)), cache, backend="mosaic")
+        oracle.assert_close(output, expected[:, :, tokens], np.float16)
 
 
 def test_the_gradient_of_a_bias_comes_from_the_loops():
@@ -130,15 +144,15 @@ class InHalf:
 @pytest.mark.parametrize(
     "test",
     [
-        on_hopper(conformance.test_batch_axes_may_be_none_or_many_and_share_keys),
+        conformance.test_batch_axes_may_be_none_or_many_and_share_keys,
         edge_cases.test_an_empty_row_is_exactly_zero_whatever_other_rows_read,
-        on_hopper(edge_cases.test_a_nan_in_a_key_that_is_read_shows),
-        on_hopper(edge_cases.test_offset_and_window_edges),
+        edge_cases.test_a_nan_in_a_key_that_is_read_shows,
+        edge_cases.test_offset_and_window_edges,
         edge_cases.test_a_finite_minus_infinity_leaks_no_future_and_has_right_gradients,
-        on_hopper(edge_cases.test_a_cap_does_not_unmask),
+        edge_cases.test_a_cap_does_not_unmask,
         edge_cases.test_float16_scores_do_not_overflow,
         edge_cases.test_bfloat16_scores_are_not_rounded,
-        on_hopper(edge_cases.test_neighbouring_query_heads_share_a_key_head),
+        edge_cases.test_neighbouring_query_heads_share_a_key_head,
     ],
 )
 def test_edge_case(test, monkeypatch):
