@@ -7,6 +7,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.grid import map_axes
+from jattn._core.nan import add_nan, nan_of_readers, with_nan_rows, zero_or_nan
 from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.device import Device
 from jattn._engine.rows import log_denominator
@@ -40,16 +41,24 @@ def steps(call: Call) -> Steps:
 
 
 def _one_sequence(call: Call) -> Steps:
-    allowed = call.allowed()
-    call = call.zero_unread(allowed)
+    if (allowed := call.allowed()) is None:
+        return _textbook(call, None)
+    # 0 * NaN is NaN. So compute from finite numbers, and put NaN where the mask lets it through.
+    _, scores, weights, output = _textbook(call.split_finite()[0], allowed)
+    stored = {name: zero_or_nan(x, 4) for name, x in call.keys.stored.items()}
+    by_query, by_key = zero_or_nan(call.q, 4), stored["k"] + stored.get("k_scale", 0)
+    output = with_nan_rows(output, nan_of_readers(allowed, by_query, sum(stored.values(), by_key)))
+    allowed = jnp.broadcast_to(allowed, scores.shape)
+    spoilt = allowed & jnp.isnan(by_query + by_key)
+    weights = add_nan(weights, allowed & spoilt.any(-1, keepdims=True))
+    return Steps(allowed, add_nan(scores, spoilt), weights, output)
+
+
+def _textbook(call: Call, allowed: Array | None) -> Steps:
     scores = checkpoint_name(call.masked_scores(allowed), CHECKPOINT_NAME)
     weights = masked_softmax(_with_sinks(scores, call))[..., : scores.shape[-1]]
     output = checkpoint_name(call.weigh_values(weights), CHECKPOINT_NAME)
-    if allowed is None:
-        return Steps(jnp.ones(scores.shape, bool), scores, weights, output)
-    # A row that reads nothing stays zero even if other rows read a NaN.
-    output = jnp.where(allowed.any(-1)[..., None, None], output, 0)
-    return Steps(jnp.broadcast_to(allowed, scores.shape), scores, weights, output)
+    return Steps(jnp.ones(scores.shape, bool), scores, weights, output)
 
 
 def _with_sinks(scores: Array, call: Call) -> Array:

@@ -92,6 +92,19 @@ def device_count(context: Any) -> int:
     return getattr(context.module_context.axis_context, "num_devices", 1)
 
 
+def as_linear(fn: Rule, transpose: Rule, x: Any) -> Any:
+    """An elementwise `fn(x)` that counts as linear. `custom_vjp` would have no forward mode."""
+    return _linear_p.bind(x, fns=(fn, transpose))
+
+
+_linear_p = core.Primitive("jattn_linear")
+_linear_p.def_impl(lambda x, fns: fns[0](x))
+_linear_p.def_abstract_eval(lambda x, fns: x)
+ad.deflinear2(_linear_p, lambda dy, x, fns: [_linear_p.bind(dy, fns=fns[::-1])])
+batching.defvectorized(_linear_p)
+mlir.register_lowering(_linear_p, lower_fun(_linear_p.impl, multiple_results=False))
+
+
 # Traces, as `jax.make_jaxpr` gives them. A user's function is kept as its trace, and the kernels
 # translate that. Older JAX wraps a jaxpr and its constants in a second class; newer JAX has one.
 Literal = core.Literal

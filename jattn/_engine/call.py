@@ -11,6 +11,7 @@ from jax.lax import PrecisionLike
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
 from jattn._core.grid import Positions, grid_shape
+from jattn._core.nan import add_nan, split_finite
 from jattn._engine import decode_products
 from jattn._engine.device import Device
 from jattn._engine.keys import Keys
@@ -74,7 +75,7 @@ class Call(struct.PyTreeNode):
     # The rest are hints, which change no value.
     # q, k, v and the output lie in memory as [..., seq, heads, d].
     seq_major: bool = struct.field(pytree_node=False, default=False)
-    # Every query reads a key and every key is read, so no NaN needs to be kept out.
+    # Every query reads a key and every key is read, so there is no padding that may hold NaN.
     all_read: bool = struct.field(pytree_node=False, default=False)
     fused_products: bool = struct.field(pytree_node=False, default=False)  # see decode_products.py
     capability: float | None = struct.field(pytree_node=False, default=None)  # of an NVIDIA GPU
@@ -177,13 +178,17 @@ class Call(struct.PyTreeNode):
     def with_gathered_keys(self) -> "Call":
         return self.replace(keys=self.keys.gathered())
 
-    def zero_unread(self, allowed: Array | None) -> "Call":
+    def zero_unread(self, allowed: Array) -> "Call":
         """Zero the keys that no query reads and the queries that read none, as 0 * NaN is NaN."""
-        if allowed is None or self.all_read:
-            return self
         read, reads = allowed.any((-3, -2), keepdims=True), allowed.any(-1, keepdims=True)
         q = jnp.where(reads[..., None], self.q, 0)
         return self.replace(q=q, keys=self.keys.zeroed_unless(read))
+
+    def split_finite(self) -> tuple["Call", Array, Array]:
+        """With zeros for NaN and infinity. Also flags the queries and the keys that had any."""
+        q, by_query = split_finite(self.q, self.positions.rank)
+        keys, by_key = self.keys.split_finite(self.positions.rank)
+        return self.replace(q=q, keys=keys), by_query, by_key
 
     def scaled_scores(self) -> Array:
         q, k = self.q[..., 0, :].astype(self.dtype), self.k[..., 0, :, :].astype(self.dtype)
@@ -202,10 +207,14 @@ class Call(struct.PyTreeNode):
             scores = self.score_mod.modify(scores, self.positions)
         return scores if self.bias is None else scores + self.bias.astype(scores.dtype)
 
-    def masked_scores(self, allowed: Array | None) -> Array:
+    def masked_scores(self, allowed: Array | None, *spoilt: Array) -> Array:
         """What the softmax sees: scale, then modifier, then bias, then mask."""
-        scores = self.modified(self.scaled_scores())
-        return scores if allowed is None else jnp.where(allowed, scores, -jnp.inf)
+        scores = add_nan(self.scaled_scores(), *spoilt)
+        if allowed is None:
+            return self.modified(scores)
+        if self.score_mod is not None:  # its derivative may be NaN at a masked score
+            scores = jnp.where(allowed, scores, 0)
+        return jnp.where(allowed, self.modified(scores), -jnp.inf)
 
     def weigh_values(self, weights: Array) -> Array:
         """Dropout, then weights @ V, shaped like q but for its last axis."""

@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array, lax
 
 from jattn._core.grid import Grid, map_axes
+from jattn._core.nan import split_finite
 from jattn._engine.sharding.shards import repeat_shared_kv_heads
 
 
@@ -101,6 +102,15 @@ class Keys(struct.PyTreeNode):
             gather = map_axes(lambda x, pages: lax.collapse(x[0][pages[0]], 0, 2), table.ndim - 2)
             keys = keys.map_stored(lambda pool: gather(pool, table))
         return keys
+
+    def split_finite(self, rank: int, *names: str) -> tuple["Keys", Array]:
+        """On the grid: `split_finite` of the named arrays, or of all, with one flag per key."""
+        keys, flags = self, jnp.zeros((1,) * rank, bool)
+        for name, x in self.stored.items():
+            if name in (names or self.stored) and jnp.issubdtype(x.dtype, jnp.floating):
+                x, spoilt = split_finite(x, rank)
+                keys, flags = keys.replace(**{name: x}), flags | spoilt
+        return keys, flags
 
     def zeroed_unless(self, kept: Array) -> "Keys":
         """On the grid: with zeros in the other keys. Integers cannot be NaN, so they stay."""

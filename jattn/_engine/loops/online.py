@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.checks import Shape
 from jattn._core.jax_internals import Zero
+from jattn._core.nan import add_nan, nan_where, split_finite
 from jattn._engine import decode_products
 from jattn._engine.call import CHECKPOINT_NAME, Call, Output
 from jattn._engine.device import Device, target
@@ -107,9 +108,8 @@ class Tiled:
         kernels = {each.platform: partial(backward, each) for each in able}
         linear = tuple(range(count + 2, count + 2 + len(differentiated)))
         sums = TileSum(tree, _row_results(call), self.choose_tile, _weighted_sums)
-        derivative = replace(
-            sums.derivative(count + 2, differentiated), transposed=(linear, kernels)
-        )
+        transposed = linear, {"kernels": kernels, "before_masked_term": _finite_cotangent}
+        derivative = replace(sums.derivative(count + 2, differentiated), transposed=transposed)
         return derivative(*arrays, rows.peak, rows.total, *tangents.values())
 
 
@@ -123,16 +123,16 @@ class _OnlineSoftmax(Sweep):
 
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
         def visit(tile: Tile, part: Call, allowed: Array | None, sums: Rows) -> Rows:
-            # A masked score is replaced, so only in V could a NaN get through.
-            old, scores = tile.cut(sums), part.masked_scores(allowed)
+            part, spoilt = _with_harmless_values(part, allowed)
+            old, scores = tile.cut(sums), part.masked_scores(allowed, *spoilt)
             peak = jnp.maximum(old.peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - finite(peak))
             fade = jnp.exp(old.peak - finite(peak))  # what the earlier tiles are worth now
-            cleaned = part.zero_unread(allowed)
-            if part.fused_products:  # which need no cleaned copy of V
-                values = decode_products.weigh(cleaned.value_weights(weights), part.v)
+            if part.fused_products:
+                weighted = jnp.where(weights == 0, 0, part.value_weights(weights))
+                values = decode_products.weigh(weighted, part.v)
             else:
-                values = cleaned.weigh_values(weights)
+                values = part.weigh_values(weights)
             output = fade[..., None] * old.output + values
             new = Rows(output, peak, fade * old.total + weights.sum(-1, keepdims=True))
             return jax.tree.map(tile.put, sums, new)
@@ -147,10 +147,29 @@ class _OnlineSoftmax(Sweep):
         return rows, (output, Zero(jax.typeof(rows.peak).to_tangent_aval()), total)
 
 
+def _with_harmless_values(part: Call, allowed: Array | None) -> tuple[Call, list[Array]]:
+    """A masked score is replaced, so only V's NaN could get in. It moves to the scores."""
+    if allowed is None or part.fused_products:  # in which a weight of 0 cancels it
+        return part, []
+    if allowed.shape[-3:-1] == (1, 1):  # all queries read the same keys
+        return part.zero_unread(allowed), []
+    keys, spoilt = part.keys.split_finite(allowed.ndim, "v", "v_scale")
+    return part.replace(keys=keys), [spoilt]
+
+
 def _weighted_sums(part: Call, allowed: Array | None, peak: Array, total: Array) -> Arrays:
-    part = part.zero_unread(allowed)
+    if allowed is not None:
+        part, *spoilt = part.split_finite()
     weights = jnp.exp(part.masked_scores(allowed) - peak) * (1 / nonzero(total))
+    if allowed is not None:
+        weights = jnp.where(allowed, add_nan(weights, *spoilt), 0)
     return part.weigh_values(weights), weights.sum(-1, keepdims=True)
+
+
+def _finite_cotangent(peak: Array, total: Array, d_output: Array, d_total: Array) -> Arrays:
+    """A NaN in a row of `d_output` moves to that row's weights, to which the mask applies."""
+    d_output, spoilt = split_finite(d_output, peak.ndim)
+    return peak, nan_where(spoilt, total), d_output, d_total
 
 
 def _row_results(call: Call) -> tuple[Result, Result]:

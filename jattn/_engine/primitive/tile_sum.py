@@ -14,7 +14,7 @@ from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
 from jattn._engine.loops.visit import Loops
 from jattn._engine.plan.tiling import Tile
-from jattn._engine.primitive.sweep import Arrays, PlatformKernels, Result, Sweep
+from jattn._engine.primitive.sweep import Arrays, Result, Sweep
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,14 +26,19 @@ class TileSum(Sweep):
     """
 
     term: Callable[..., Arrays]
-    # The kernels of the transpose with respect to the arrays at these positions.
-    transposed: tuple[tuple[int, ...], PlatformKernels] = ((), {})
+    # Fields for the transpose with respect to the arrays at these positions, such as its kernels.
+    transposed: tuple[tuple[int, ...], Mapping[str, Any]] = ((), {})
+    # Changes a masked tile of the other arrays, but no finite sum. So it needs no derivative.
+    before_masked_term: Callable[..., Arrays] = lambda *others: others
 
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
         others = [Squeezed(x) for x in arrays[self.call_tree.num_leaves :]]
 
         def visit(tile: Tile, part: Call, allowed: Array | None, sums: Arrays) -> Arrays:
-            terms = self.term(part, allowed, *tile.cut(others))
+            cut = tile.cut(others)
+            terms = self.term(
+                part, allowed, *(cut if allowed is None else self.before_masked_term(*cut))
+            )
             return [tile.add(x, term) for x, term in zip(sums, terms, strict=True)]
 
         return loops.over_tiles(visit, self.zeros(loops.grid, arrays))
@@ -78,9 +83,9 @@ class TileSum(Sweep):
             transposed = jax.linear_transpose(of_linear, *match_varying_axes(zeros, tiles))
             return transposed(tiles[-cotangents:])
 
-        positions, kernels = self.transposed
-        kernels = kernels if positions == tuple(types) else {}
-        return TileSum(self.call_tree, results, self.tile, term, kernels=kernels)
+        positions, fields = self.transposed
+        fields = fields if positions == tuple(types) else {}
+        return TileSum(self.call_tree, results, self.tile, term, **fields)
 
     def _term_at(self, like: Call, allowed: Array | None, arrays: Arrays) -> Arrays:
         count = self.call_tree.num_leaves
