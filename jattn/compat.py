@@ -16,7 +16,7 @@ from jattn import masks
 from jattn._core.checks import Shape, as_array, as_counts
 from jattn._core.grid import Grid
 from jattn._core.qwix import without_qwix
-from jattn._dispatch.attention import attend, dense_steps
+from jattn._dispatch.attention import attend, dense_weights
 from jattn._dispatch.options import Options, as_qkv, grid_of
 from jattn._engine.device import target
 from jattn._engine.keys import Keys
@@ -217,7 +217,7 @@ def flax_attention_fn(
 
     if module is not None:
         q, k, v = _heads_first(query, key, value)
-        weights = dense_steps(q, Keys(k, v), options).weights
+        weights = dense_weights(q, Keys(k, v), options)
         _sow(module, weights if force_fp32_for_softmax else weights.astype(query.dtype))
     options = options.replace(one_dropout_pattern=drops and bool(broadcast_dropout))
     return _attend(query, key, value, options)

@@ -6,7 +6,7 @@ they go by the names of its primitives. But an unknown name only sends a call to
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import jax
@@ -111,6 +111,12 @@ Literal = core.Literal
 jaxpr_as_fun = core.jaxpr_as_fun
 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+# Under `jax_custom_jvp3` and its like, one primitive stands for these, and a parameter says which.
+_NEWER_CALLS = {
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "checkpoint",
+}
 
 
 def jaxpr_of(trace: Any) -> Any:
@@ -125,28 +131,42 @@ def is_trace(value: Any) -> bool:
     return isinstance(jaxpr_of(value), core.Jaxpr)
 
 
+def name_of(equation: Any) -> str:
+    return _NEWER_CALLS.get(type(equation.params.get("_prim")).__name__, equation.primitive.name)
+
+
 def called_trace(equation: Any) -> Any:
     """What an equation runs, if it only calls a function, as `jax.jit` does. Else None."""
-    if equation.primitive.name not in _CALLS:
+    if name_of(equation) not in _CALLS:
         return None
+    if (newer := equation.params.get("_prim")) is not None:
+        return getattr(newer, "traced", newer).jaxpr
     return equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+
+
+def _inner_traces(equation: Any) -> list[Any]:
+    if (called := called_trace(equation)) is not None:
+        return [called]
+    return list(filter(is_trace, jax.tree.leaves(equation.params, is_leaf=is_trace)))
 
 
 def equations(trace: Any) -> Iterator[Any]:
     """All of them, those of nested traces too."""
     for equation in jaxpr_of(trace).eqns:
         yield equation
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in _inner_traces(equation):
             yield from equations(inner)
 
 
 def all_constants(trace: Any) -> list[Any]:
     """The arrays and integers that a trace holds, and those of the functions that it calls."""
     inner = list(equations(trace))
-    arrays = [x for each in (trace, *map(called_trace, inner)) for x in constants_of(each)]
-    literals: list[Any] = [x for each in inner for x in each.invars if isinstance(x, Literal)]
+    traces = [trace, *(x for each in inner for x in _inner_traces(each))]
+    arrays = [x for each in traces for x in constants_of(each)]
+    atoms = chain(*(x.invars for x in inner), *(jaxpr_of(x).outvars for x in traces))
+    literals: list[Any] = [x for x in atoms if isinstance(x, Literal)]
     integers = (x for x in literals if jax.dtypes.issubdtype(x.aval.dtype, np.integer))
-    return arrays + [np.asarray(x.val, x.aval.dtype) for x in integers]
+    return arrays + [np.array(x.val, x.aval.dtype) for x in integers]
 
 
 def run_with_constants(trace: Any, constants: Sequence[Any], *arguments: Any) -> list[Any]:

@@ -117,6 +117,12 @@ def _nan_unless(valid: Array, x: Array) -> Array:
     return x * nan_where(~valid, jnp.ones((), x.dtype))
 
 
+@jax.jit
+def dense_weights(q: Array, keys: Keys, options: Options) -> Array:
+    """Without the masked scores, whose -inf `jax.debug_infs` would take for an error."""
+    return dense_steps(q, keys, options).weights
+
+
 @partial(jax.jit, static_argnames="max_bytes")
 def dense_steps(
     q: Array, keys: Keys, options: Options, max_bytes: int = MAX_WEIGHT_BYTES

@@ -106,7 +106,7 @@ class Options(struct.PyTreeNode):
             scale=float(scale) if is_number else None,
             q_offset_is_zero=isinstance(q_offset, int) and q_offset == 0,
             dropout_rate=float(dropout_rate),
-            precision=_as_precision(precision),
+            precision=as_precision(precision),
             backend=backend,
             return_lse=bool(return_lse),
             constants=StaticValues.of(backend, queries[-1], q_offset, score_mod),
@@ -282,7 +282,7 @@ def _as_key(rng: Any) -> Array:
     return key
 
 
-def _as_precision(precision: Any) -> PrecisionLike:
+def as_precision(precision: Any) -> PrecisionLike:
     # The default is read now, as the loops over tiles are traced only when they are compiled.
     precision = jax.default_matmul_precision.value if precision is None else precision
     if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

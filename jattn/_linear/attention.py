@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jattn._core.checks import Shape, as_array
 from jattn._core.qwix import without_qwix
 from jattn._core.varying import match_varying_axes
-from jattn._dispatch.options import _as_precision as as_precision
+from jattn._dispatch.options import as_precision
 from jattn._engine import device
 from jattn._engine.sharding import shards
 from jattn._linear import arguments, native, primitive, reference

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jattn._core.checks import Shape, check_count
 from jattn._core.qwix import without_qwix
-from jattn._dispatch.options import _as_precision as as_precision
+from jattn._dispatch.options import as_precision
 from jattn._engine.sharding import shards
 from jattn._layer.parameters import Params, cache_dtype, compute_dtype
 from jattn._layer.projection import split_heads_as

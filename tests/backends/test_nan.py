@@ -59,7 +59,9 @@ def check(backend, mask, dtype=np.float32, cap=None):
 
 
 @pytest.mark.parametrize(("mask", "cap"), [("documents", None), ("window", 5.0)])
-@pytest.mark.parametrize("backend", ["reference", "small-tiles", "one-tile"], indirect=True)
+@pytest.mark.parametrize(
+    "backend", ["reference", "small-tiles", "one-tile", "native"], indirect=True
+)
 def test_our_own_backends(backend, mask, cap):
     check(backend, mask, cap=cap)
 

@@ -195,6 +195,11 @@ def test_a_function_that_never_reads_the_query_needs_no_offset():
 
 TIMES = 1_700_000_000_000 + 86_400_000 * np.arange(12, dtype=np.int64)
 EVENTS = {"times": TIMES}
+BATCH = {"inputs": {"meta": [{"of": {"time": TIMES.copy(), "id": np.arange(12) << 32}}]}}
+
+
+def deep(name):
+    return BATCH["inputs"]["meta"][0]["of"][name]
 
 
 def earlier(head, query, key, times):
@@ -210,6 +215,10 @@ def earlier(head, query, key, times):
             "mask": masks.from_fn(jax.jit(lambda *x: earlier(*x, jnp.array(EVENTS["times"]))))
         },
         lambda: {"mask": masks.from_fn(lambda h, i, j: j < TIMES[3])},
+        lambda: {"mask": masks.from_fn(lambda *x: earlier(*x, jnp.asarray(deep("time"))))},
+        lambda: {"mask": masks.from_fn(lambda *x: earlier(*x, jnp.asarray(deep("id"))))},
+        lambda: {"mask": masks.from_fn(lambda *x: earlier(*x, jnp.asarray(np.arange(12) * 10**9)))},
+        lambda: {"mask": masks.from_fn(lambda h, i, j: j < np.int64(2**40))},
         lambda: {"score_mod": scores.from_fn(lambda s, *_: s, {"times": TIMES.astype("u8")})},
         lambda: {"mask": masks.segments([TIMES])},
         lambda: {"mask": masks.segments([np.full(12, 2**31, "u4"), np.zeros(12, "i4")])},
@@ -229,3 +238,49 @@ def test_large_integers_are_fine_once_made_small_or_with_x64():
     with jax.enable_x64():
         mask = masks.from_fn(earlier, TIMES.copy())  # JAX may remember the array with 32 bits
         oracle.assert_close(jattn.attention(Q, K, V, mask=mask), wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_large_integers_that_fit_are_taken_call_after_call(dtype):
+    seconds, slopes = (TIMES // 1000).astype(dtype), np.array([1.0, 1.0])
+
+    def modify(score, head, query, key):
+        noise = 0 * jax.random.uniform(jax.random.key(key), dtype=score.dtype)
+        slope = jax.nn.relu(jnp.asarray(slopes)[head]).astype(score.dtype)
+        return jnp.where(
+            earlier(head, query, key, jnp.asarray(seconds)), slope * score + noise, -99
+        )
+
+    wanted = oracle.attention(Q, K, V, allowed=BEHIND >= 0)[0]
+    for _ in range(2):
+        output = jattn.attention(Q, K, V, score_mod=scores.from_fn(modify), backend="reference")
+        oracle.assert_close(output, wanted)
+    assert jax.make_jaxpr(lambda: jnp.asarray(seconds))().out_avals[0].dtype == np.int32
+
+
+def test_the_kernel_takes_custom_derivatives_in_the_form_that_jax_is_moving_to(
+    native, compilations
+):
+    def modify(score, head, query, key):
+        return jax.checkpoint(jax.nn.softplus)(score) + jax.nn.relu(score)
+
+    def attend(q):
+        return jattn.attention(q, K, V, score_mod=scores.from_fn(modify), backend="native")
+
+    flags = {x: jax.config.values.get(x) for x in ("jax_custom_jvp3", "jax_remat3")}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    wanted = oracle.attention(Q, K, V, modify=lambda s: np.log(1 + np.exp(s)) + s * (s.real > 0))
+    try:
+        for name in flags:
+            jax.config.update(name, True)
+        assert jattn.explain(Q, K, V, score_mod=scores.from_fn(modify)).backward["q"] == "native"
+        output, pull_back = jax.vjp(attend, Q)
+        oracle.assert_close(output, wanted[0])
+        oracle.assert_close(pull_back(V)[0], wanted[1](V)["q"])
+        attend(Q)
+        compilations.clear()
+        attend(Q)
+        assert not compilations
+    finally:
+        for name, value in flags.items():
+            jax.config.update(name, value)

@@ -78,6 +78,9 @@ class Splitter:
                 known |= zip(equation.outvars, self._run(inner, operands), strict=True)
                 continue
             name, params = equation.primitive.name, equation.params
+            if name == "optimization_barrier":  # as in the derivative of `jax.checkpoint`
+                known |= zip(equation.outvars, operands, strict=True)
+                continue
             for index, result in enumerate(equation.outvars):
                 fields = {"params": params, "primitive": equation.primitive, "index": index}
                 known[result] = self._place(self._new(name, result.aval, operands, **fields))

@@ -17,6 +17,7 @@ from jattn._core.jax_internals import (
     is_trace,
     jaxpr_as_fun,
     jaxpr_of,
+    name_of,
 )
 
 _CUSTOM = {"custom_jvp_call", "custom_vjp_call"}
@@ -45,7 +46,7 @@ def fingerprint(trace: Any) -> tuple[Any, ...]:
 
 
 def primitives(trace: Any) -> set[str]:
-    return {each.primitive.name for each in equations(trace)}
+    return {name_of(each) for each in equations(trace)}
 
 
 def _structure(value: Any) -> Any:
@@ -68,8 +69,15 @@ def _structure(value: Any) -> Any:
 
     def step(eqn: Any) -> tuple[Any, ...]:
         # A custom rule is a new Python object each time. The derivative's trace stands for it.
-        params = called_trace(eqn) if eqn.primitive.name in _CUSTOM else [*eqn.params.items()]
-        return eqn.primitive, names(eqn.invars), _structure(params), names(eqn.outvars)
+        is_new = name_of(eqn) in _CUSTOM or ("_prim" in eqn.params and called_trace(eqn))
+        params = called_trace(eqn) if is_new else [*eqn.params.items()]
+        return (
+            name_of(eqn),
+            eqn.primitive,
+            names(eqn.invars),
+            _structure(params),
+            names(eqn.outvars),
+        )
 
     inputs = names([*jaxpr.constvars, *jaxpr.invars])
     constants = tuple(map(_bits, constants_of(value)))

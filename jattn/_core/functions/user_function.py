@@ -4,6 +4,7 @@ The backends run it much later, once for each pass. By then, the Python variable
 have changed. So the backends get only its trace.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +16,10 @@ import numpy as np
 from jax import Array
 from jax.dtypes import float0
 
-from jattn._core.functions.closure import check_integers, variables_of
 from jattn._core.functions.fingerprint import fingerprint, primitives
+from jattn._core.functions.wrapping import Narrowed
 from jattn._core.grid import Positions, map_axes
 from jattn._core.jax_internals import (
-    all_constants,
     arguments_needed,
     jaxpr_as_fun,
     jaxpr_of,
@@ -83,7 +83,7 @@ class UserFunction:
     def of(cls, fn: Any) -> "UserFunction":
         if not callable(fn):
             raise TypeError(f"from_fn takes a function first, got {type(fn).__name__}.")
-        values, plain = variables_of(fn), (int, float, str, type(None))
+        values, plain = _variables_of(fn), (int, float, str, type(None))
         return cls(fn, tuple(repr(x) if isinstance(x, plain) else id(x) for x in values), values)
 
     def trace(self, types: Sequence[Any], *, takes_score: bool) -> tuple[Traced, list[Array]]:
@@ -95,30 +95,44 @@ class UserFunction:
         _check_arity(name, self.fn, takes_score, len(types))
         traces: dict[Any, tuple[Any, int]] = {}
         constants: list[Any] = []
+
+        def trace_for(dtype: Any) -> Any:
+            score = [] if dtype is None else [jax.ShapeDtypeStruct((), dtype)]
+            # A new lambda, as JAX would remember an earlier trace of the function itself.
+            return jax.make_jaxpr(lambda *xs: self.fn(*xs))(*score, *[_INDEX] * 3, *types)
+
         # With no mesh in it, a trace can run on any device's share.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             for dtype in dtypes:
-                score = [] if dtype is None else [jax.ShapeDtypeStruct((), dtype)]
                 try:
-                    # A new lambda, as JAX would remember an earlier trace of the function itself.
-                    trace = jax.make_jaxpr(lambda *xs: self.fn(*xs))(*score, *[_INDEX] * 3, *types)
+                    trace = trace_for(dtype)
                 except (TypeError, ValueError):  # it may suit only one type of score
                     if traces or dtype != dtypes[-1]:
                         continue
                     raise
                 _check(f"{name}.from_fn", trace, result)
-                check_integers(f"{name}.from_fn", self.fn, all_constants(trace))
-                traces[dtype] = trace, len(constants)
+                traces[dtype], narrowed = (trace, len(constants)), Narrowed(trace)
                 constants += [x if isinstance(x, Array) else np.array(x) for x in trace.consts]
             opened = {
                 dtype: _constants_as_arguments(*each, constants) for dtype, each in traces.items()
             }
+            del trace, traces
+            narrowed.check(f"{name}.from_fn", lambda: trace_for(dtypes[0]))
             query = 2 if takes_score else 1
             reads_query = any(arguments_needed(each, [0])[query] for each in opened.values())
             if takes_score:
                 opened = {dtype: _with_traced_vjp(each) for dtype, each in opened.items()}
             traced = Traced(tuple(map(fingerprint, opened.values())), opened, reads_query)
         return traced, [jnp.asarray(x) for x in constants]
+
+
+def _variables_of(fn: Any) -> tuple[Any, ...]:
+    """The values of the outer and global variables that a plain function names."""
+    if inspect.isfunction(fn):
+        with contextlib.suppress(ValueError):  # one of them is only assigned later
+            named = inspect.getclosurevars(fn)
+            return (*named.nonlocals.values(), *named.globals.values())
+    return ()
 
 
 def type_of(x: Any, without: int = 0) -> jax.ShapeDtypeStruct:
