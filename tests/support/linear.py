@@ -1,8 +1,9 @@
 """Linear attention in NumPy's float64, one head and token at a time, with its own derivatives."""
 
+import jax
 import numpy as np
 
-from jattn import masks
+from jattn import linear_attention, masks
 
 
 def recurrence(q, k, v, log_decay=None, beta=None, state=None, *, valid=None, ids=None, scale=None):
@@ -72,6 +73,33 @@ def assert_close(got, want, tolerance=2e-5):
     scale = max(1.0, np.abs(want).max(initial=0))
     assert np.shape(got) == np.shape(want)
     np.testing.assert_allclose(np.asarray(got, float), want, 0, tolerance * scale, equal_nan=False)
+
+
+def check_with_gradients(arrays, backend, rng, **masking):
+    """The results, and each gradient along a random direction. Padding holds NaN."""
+    want = recurrence(**arrays, **masking)
+    cotangents = tuple(rng.normal(size=x.shape).astype(np.float32) for x in want)
+    valid, given = masking.get("valid"), dict(arrays)
+    for name in given.keys() - {"state"} if valid is not None else ():
+        real = valid[:, None, :, None] if given[name].ndim == 4 else valid[:, None]
+        given[name] = np.where(real, given[name], np.nan)
+
+    @jax.jit
+    def run(given, mask, cotangents):
+        options = {"mask": mask, "backend": backend, "return_state": True}
+        results, pull_back = jax.vjp(lambda x: linear_attention(**x, **options), given)
+        return results, pull_back(cotangents)[0]
+
+    results, gradients = run(given, mask_of(**masking), cotangents)
+    for got, each in zip(results, want, strict=True):
+        assert_close(got, each)
+    for name, gradient in gradients.items():
+        gradient, direction = np.asarray(gradient, float), rng.normal(size=gradient.shape)
+        moves = derivative(arrays, {name: direction}, **masking)
+        slope = sum(np.vdot(x, y) for x, y in zip(moves, cotangents, strict=True))
+        error = abs(np.vdot(gradient, direction) - slope)
+        assert error <= 2e-5 * max(1, np.linalg.norm(gradient)), name
+        assert not gradient[np.isnan(given[name])].any(), name
 
 
 def layer_output(params, x, *, max_beta=1.0, gate_activation="silu"):

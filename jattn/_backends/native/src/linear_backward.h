@@ -157,15 +157,16 @@ class BackwardWorker {
     write(to.v, row, d_u, call_.d_v);
   }
 
-  // Those of q and k. log_decay's gradient is the row sums of S times its own gradient, and from one
-  // step to the next those change only by the terms that the step itself adds to either.
+  // Those of q and k. log_decay's gradient is the row sums of S times its own gradient, and from
+  // one step to the next those change only by the terms that the step itself adds to either.
   void add_shared_gradients(Index t) const {
     for (Index i = 0; i < call_.d_k; i += kLanes) {
       const Vec d_q = load(of_.d_q[t] + i), written = load(of_.written[t] + i);
       const Vec looked_up = block_.beta[t] * load(of_.looked_up[t] + i);
       store(d_q_[t] + i, load(d_q_[t] + i) + call_.scale * d_q);
       store(d_k_[t] + i, load(d_k_[t] + i) + (written - looked_up));
-      const Vec change = load(block_.k[t] + i) * (written + looked_up) - load(block_.q[t] + i) * d_q;
+      const Vec change =
+          load(block_.k[t] + i) * (written + looked_up) - load(block_.q[t] + i) * d_q;
       store(d_decay_.data + i, load(d_decay_.data + i) + change);
     }
   }

@@ -117,6 +117,7 @@ struct Place {
 struct Block {
   Block(const LinearCall& call, Index columns)
       : rows(std::min(Steps::kLongestRun, call.seq * call.queries) + 2),
+        columns(columns),
         q(rows, call.d_k),
         k(rows, call.d_k),
         decay(rows, call.d_k),
@@ -147,12 +148,15 @@ struct Block {
 
   void read_values(const Place& place, const Step* steps) {
     for (Index t = 1; t <= count; ++t) {
-      if (steps[t - 1].query > 0) fill(v[t], place.call.d_v, 0);
-      else read(v[t], place.call.tokens.v, place.value(steps[t - 1]));
+      const bool writes = steps[t - 1].query == 0;
+      if (writes) read(v[t], place.call.tokens.v, place.value(steps[t - 1]));
+      // The columns beyond d_v enter the backward pass's sums, and a sweep may have left NaN there.
+      const Index end = writes ? whole_vectors(place.call.d_v) : 0;
+      fill(v[t] + end, columns - end, 0);
     }
   }
 
-  const Index rows;
+  const Index rows, columns;
   Index count = 0;
   Scratch q, k, decay, v;
   std::vector<float> beta;
@@ -167,7 +171,8 @@ struct Block {
 
 // Has the rows of these tokens fetched during the next sweeps.
 inline void want(Prefetcher& ahead, const Rows& rows, Index first, Index count) {
-  if (rows && rows.bytes >= 64) ahead.want_later({rows[first], ceil_div(count * rows.bytes, 256), 256, 256});
+  if (rows && rows.bytes >= 64)
+    ahead.want_later({rows[first], ceil_div(count * rows.bytes, 256), 256, 256});
 }
 
 inline void want_run(Prefetcher& ahead, const Place& place, const Steps& steps, const Run& run,

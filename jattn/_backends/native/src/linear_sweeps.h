@@ -1,6 +1,7 @@
 // The inner loops: a block of steps over one strip of a state.
 
-// A strip is this many vectors wide: enough to hide a sum's latency, and at most 16 KiB at d_k = 128.
+// A strip is this many vectors wide: enough to hide a sum's latency, and at most 16 KiB at d_k =
+// 128.
 constexpr int kCount = kLanes == 16 ? 2 : 4;
 constexpr Index kStrip = kCount * kLanes;
 
@@ -15,7 +16,9 @@ class States {
 
   Index strips() const { return strips_; }
   float* strip(Index state, Index n) const { return memory_[state * strips_ + n]; }
-  void clear(Index state) const { jattn::JATTN_NAMESPACE::clear(memory_.from(state * strips_), strips_); }
+  void clear(Index state) const {
+    jattn::JATTN_NAMESPACE::clear(memory_.from(state * strips_), strips_);
+  }
 
   void copy(Index state, const States& from, Index which) const {
     std::memcpy(strip(state, 0), from.strip(which, 0), strips_ * memory_.pitch * sizeof(float));
@@ -66,9 +69,11 @@ __attribute__((noinline)) void advance(float* strip, const Block& block, Index c
     for (Index i = 0; i < d_k; ++i, row += kStrip) {
       Vec s[kCount];
       JATTN_EACH (n) s[n] = load(row + n * kLanes) + k[i] * u[n];
-      if constexpr (kOutput) JATTN_EACH (n) output[n] += q[i] * s[n];
+      if constexpr (kOutput)
+        JATTN_EACH (n) output[n] += q[i] * s[n];
       JATTN_EACH (n) s[n] *= decay[i];
-      if constexpr (kDelta) JATTN_EACH (n) found[n] += next[i] * s[n];
+      if constexpr (kDelta)
+        JATTN_EACH (n) found[n] += next[i] * s[n];
       JATTN_EACH (n) store(row + n * kLanes, s[n]);
     }
     float *done = block.v[t] + column, *values = block.v[t + 1] + column;
@@ -81,7 +86,8 @@ __attribute__((noinline)) void advance(float* strip, const Block& block, Index c
   }
 }
 
-// Sums along the rows of a strip. Each row leaves a vector, and kLanes of them are added up at once.
+// Sums along the rows of a strip. Each row leaves a vector, and kLanes of them are added up at
+// once.
 class RowSums {
  public:
   explicit RowSums(Index d_k) : d_k_(d_k), memory_(1, whole_vectors(d_k) * kLanes) {
@@ -151,7 +157,8 @@ __attribute__((noinline)) void retreat(float* strip, const Block& block, const B
     for (Index i = 0; i < d_k; ++i, row += kStrip) {
       Vec g[kCount];
       JATTN_EACH (n) g[n] = load(row + n * kLanes);
-      if constexpr (kDelta) JATTN_EACH (n) g[n] += later[i] * d_found[n];
+      if constexpr (kDelta)
+        JATTN_EACH (n) g[n] += later[i] * d_found[n];
       JATTN_EACH (n) g[n] *= decay[i];
       JATTN_EACH (n) g[n] += q[i] * load(d_output + n * kLanes);
       JATTN_EACH (n) d_u[n] += k[i] * g[n];

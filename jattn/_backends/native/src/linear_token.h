@@ -21,7 +21,8 @@ class TokenWorker {
     read(rows_[kQuery], tokens.q, key, call_.scale), read(rows_[kKey], tokens.k, key);
     read(rows_[kValue], tokens.v, head), read_decays(rows_[kDecay], call_, head);
     const float beta = tokens.beta ? read_one(tokens.beta, head) : 1;
-    ahead_ = reinterpret_cast<const char*>(next == Tasks::kNone ? state : call_.state + next * size);
+    ahead_ =
+        reinterpret_cast<const char*>(next == Tasks::kNone ? state : call_.state + next * size);
     for (Index column = 0; column < call_.d_v; column += kStrip) update(state, column, beta);
     write(call_.output, head, rows_[kValue], call_.d_v);
   }
