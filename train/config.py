@@ -13,7 +13,17 @@ _MIN_PROMPTS = 256  # with fewer, a toy task cannot be split into seen and unsee
 _BACKENDS = ("auto", "reference", "tiled", "native", "cudnn", "mosaic", "splash")
 
 # Changing one of these on resume would give another model, or train it on its held-out data.
-IMMUTABLE = ("task", "length", "symbols", "d_model", "num_layers", "num_heads", "positions", "seed")
+IMMUTABLE = (
+    "task",
+    "length",
+    "symbols",
+    "d_model",
+    "num_layers",
+    "num_heads",
+    "linear_layers",
+    "positions",
+    "seed",
+)
 
 
 def _setting(default: Any, meaning: str, *allowed: Any) -> Any:
@@ -31,6 +41,7 @@ class Config:
     d_model: int = _setting(64, "width of the model", 1, 2**15)
     num_layers: int = _setting(2, "Transformer blocks", 1, 256)
     num_heads: int = _setting(2, "attention heads in each block", 1, 512)
+    linear_layers: int = _setting(0, "linear blocks before each softmax block", 0, 256)
     positions: str = _setting("learned", "how tokens know their place", "learned", "rope")
     dtype: str = _setting("float32", "type of the activations", "float32", "bfloat16")
     backend: str | tuple[str, ...] = _setting("auto", "what computes attention", *_BACKENDS)
@@ -55,6 +66,11 @@ class Config:
                 f"d_model = {self.d_model} must be a multiple of {multiple} with num_heads = "
                 f"{self.num_heads} and {self.positions} positions, such as "
                 f"{math.ceil(self.d_model / multiple) * multiple}."
+            )
+        if not self.softmax_blocks:
+            raise TrainError(
+                f"linear_layers = {self.linear_layers} leaves no softmax block among num_layers = "
+                f"{self.num_layers}. Make it less than num_layers."
             )
         if self.matrix_parameters > MAX_PARAMETERS:
             raise TrainError(
@@ -100,9 +116,17 @@ class Config:
         return self.d_model // self.num_heads
 
     @property
+    def softmax_blocks(self) -> range:
+        """The other blocks use linear attention."""
+        return range(self.linear_layers, self.num_layers, self.linear_layers + 1)
+
+    @property
     def matrix_parameters(self) -> int:
         """All parameters but biases and norms, known before any is built."""
         rows = 2 * self.vocabulary + (self.context if self.positions == "learned" else 0)
+        # A linear block also has a gate, three convolutions of four taps, and two gates a head.
+        linear = self.num_layers - len(self.softmax_blocks)
+        rows += linear * (self.d_model + 12 + 2 * self.num_heads)
         return (12 * self.num_layers * self.d_model + rows) * self.d_model
 
 

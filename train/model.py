@@ -1,6 +1,7 @@
-"""A decoder-only Transformer on `jattn.MultiHeadAttention`."""
+"""A decoder-only Transformer on `jattn.MultiHeadAttention` and `jattn.LinearAttention`."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,31 +11,41 @@ import jattn
 from train.config import Config
 from train.errors import TrainError
 
+Cache = jattn.KVCache | jattn.LinearCache
+
 
 def _norm(x: jax.Array, name: str) -> jax.Array:
     return nn.RMSNorm(name=name)(x.astype(jnp.float32))
 
 
+def _attention(config: Config, index: int, sow_weights: bool = False) -> Any:
+    """The layer that mixes the tokens in the block with this index."""
+    dtype = jnp.dtype(config.dtype)
+    common: Any = {"num_heads": config.num_heads, "dtype": dtype, "name": "attention"}
+    if index not in config.softmax_blocks:
+        # The other backends are softmax kernels, and leave the choice to auto here.
+        backend = config.backend if config.backend in ("reference", "tiled", "native") else "auto"
+        return jattn.LinearAttention(**common, backend=backend)
+    rotary = config.positions == "rope"
+    return jattn.MultiHeadAttention(
+        **common,
+        rope=jattn.Rope("half") if rotary else None,
+        # Rotated biases let a head look a fixed distance back, whichever tokens are there.
+        use_bias=("query", "key") if rotary else False,
+        sow_weights=sow_weights,
+        backend=config.backend,
+    )
+
+
 class Block(nn.Module):
     config: Config
+    index: int
     sow_weights: bool
 
     @nn.compact
-    def __call__(
-        self, x: jax.Array, cache: jattn.KVCache | None
-    ) -> tuple[jax.Array, jattn.KVCache | None]:
+    def __call__(self, x: jax.Array, cache: Cache | None) -> tuple[jax.Array, Cache | None]:
         config, dtype = self.config, jnp.dtype(self.config.dtype)
-        rotary = config.positions == "rope"
-        attention = jattn.MultiHeadAttention(
-            num_heads=config.num_heads,
-            rope=jattn.Rope("half") if rotary else None,
-            # Rotated biases let a head look a fixed distance back, whichever tokens are there.
-            use_bias=("query", "key") if rotary else False,
-            sow_weights=self.sow_weights,
-            backend=config.backend,
-            dtype=dtype,
-            name="attention",
-        )
+        attention = _attention(config, self.index, self.sow_weights)
         y = _norm(x, "attention_norm").astype(dtype)
         if cache is None:
             y = attention(y, mask=jattn.masks.causal())
@@ -54,8 +65,8 @@ class Transformer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, tokens: jax.Array, caches: list[jattn.KVCache] | None = None
-    ) -> tuple[jax.Array, list[jattn.KVCache | None]]:
+        self, tokens: jax.Array, caches: list[Cache] | None = None
+    ) -> tuple[jax.Array, list[Cache | None]]:
         """Logits of the token after each of `tokens`, and each block's cache.
 
         `tokens` is one sequence; or, with caches, [batch, seq] that follow what they hold.
@@ -73,7 +84,7 @@ class Transformer(nn.Module):
 
         new_caches = []
         for index in range(config.num_layers):
-            block = Block(config, self.sow_weights, name=f"block_{index}")
+            block = Block(config, index, self.sow_weights, name=f"block_{index}")
             x, cache = block(x, caches[index] if caches else None)
             new_caches.append(cache)
 
@@ -81,12 +92,13 @@ class Transformer(nn.Module):
         return nn.Dense(config.vocabulary, use_bias=False, name="logits")(x), new_caches
 
 
-def empty_caches(config: Config, batch: int, capacity: int) -> list[jattn.KVCache]:
-    heads, d_k, dtype = config.num_heads, config.head_width, jnp.dtype(config.dtype)
-    cache = jattn.KVCache.create(
-        batch=batch, capacity=capacity, num_kv_heads=heads, d_k=d_k, dtype=dtype
-    )
-    return [cache] * config.num_layers
+def empty_caches(config: Config, params: Any, batch: int, capacity: int) -> list[Cache]:
+    def one(index: int) -> Any:
+        own = {"params": params[f"block_{index}"]["attention"]}
+        sizes = {"capacity": capacity} if index in config.softmax_blocks else {}
+        return _attention(config, index).apply(own, batch=batch, **sizes, method="init_cache")
+
+    return [one(index) for index in range(config.num_layers)]
 
 
 def attention_backend(config: Config) -> str:

@@ -103,7 +103,7 @@ def generate(
         return (logits[:, 0], caches), token
 
     prompts = batch.tokens[:, :prompt_length]
-    logits, caches = decode(prompts, empty_caches(config, *batch.tokens.shape))
+    logits, caches = decode(prompts, empty_caches(config, params, *batch.tokens.shape))
     given, scored = batch.tokens[:, prompt_length:].T, batch.scored[:, prompt_length:].T
     keys = jax.random.split(jax.random.key(config.seed), len(given))
     _, rest = jax.lax.scan(choose_and_feed, (logits[:, -1], caches), (given, scored, keys))

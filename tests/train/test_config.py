@@ -37,11 +37,11 @@ def test_overrides_read_like_a_file():
     assert repr(config_files.parse_overrides(overrides)) == repr(MEANT)
 
 
-@pytest.mark.parametrize("name", ["reverse", "sort", "recall", "text", "accelerator"])
+@pytest.mark.parametrize("name", ["reverse", "sort", "recall", "hybrid", "text", "accelerator"])
 def test_shipped_configs_are_valid_and_found_by_name(name):
     settings = config_files.read_settings(config_files.find(name.upper() + ".toml"))
     config = Config(**settings, text_file="book.txt" if name == "text" else "")
-    assert config.task == {"accelerator": "reverse"}.get(name, name)
+    assert config.task == {"accelerator": "reverse", "hybrid": "recall"}.get(name, name)
 
 
 def test_a_relative_text_file_starts_where_it_was_written(tmp_path):
@@ -89,6 +89,7 @@ def test_a_saved_config_reads_back(tmp_path):
         ("--set num_heads=5", "such as 65"),
         ("--set positions=rope d_model=12 num_heads=4", "such as 16"),
         ("--set length=2", "too few sequences"),
+        ("--set linear_layers=2", "no softmax block"),
         ("--set task=recall length=11", "Raise symbols"),
         ("--set d_model=32768", "the limit is 4,000,000,000"),
         ("--set length=100000 batch_size=1000", "Lower batch_size"),

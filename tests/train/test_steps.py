@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.support.linear import layer_output
 from train import loop, model, steps
 from train.config import Config
 from train.manage import config_files
@@ -29,12 +30,7 @@ def oracle_logits(config, params, tokens):
         turned = (x[..., :half] + 1j * x[..., half:]) * turns
         return np.concatenate([turned.real, turned.imag], axis=-1)
 
-    x = params["tokens"]["embedding"][tokens]
-    if config.positions == "learned":
-        x = x + params["positions"]["embedding"][:length]
-    for index in range(config.num_layers):
-        block = params[f"block_{index}"]
-        y, kernels = norm(x, block["attention_norm"]), block["attention"]
+    def softmax_attention(kernels, y):
         q, k, v = (
             np.einsum("tf,fhd->htd", y, kernels[name]["kernel"])
             for name in ("query", "key", "value")
@@ -44,7 +40,15 @@ def oracle_logits(config, params, tokens):
             k = rotate(k + kernels["key"]["bias"][:, None])
         weights = np.tril(np.exp(q @ k.swapaxes(1, 2) / np.sqrt(config.head_width)))
         heads = weights / weights.sum(-1, keepdims=True) @ v
-        x = x + np.einsum("htd,hdf->tf", heads, kernels["out"]["kernel"])
+        return np.einsum("htd,hdf->tf", heads, kernels["out"]["kernel"])
+
+    x = params["tokens"]["embedding"][tokens]
+    if config.positions == "learned":
+        x = x + params["positions"]["embedding"][:length]
+    for index in range(config.num_layers):
+        block = params[f"block_{index}"]
+        y, kernels = norm(x, block["attention_norm"]), block["attention"]
+        x = x + (softmax_attention if index in config.softmax_blocks else layer_output)(kernels, y)
         hidden = np.maximum(norm(x, block["mlp_norm"]) @ block["up"]["kernel"], 0)
         x = x + hidden @ block["down"]["kernel"]
     return norm(x, params["norm"]) @ params["logits"]["kernel"]
@@ -57,9 +61,12 @@ def oracle_greedy(config, params, batch):
     return tokens
 
 
-@pytest.mark.parametrize(("task", "positions"), [("sort", "learned"), ("recall", "rope")])
-def test_decoding_through_the_cache_equals_full_passes(task, positions):
-    config = Config(task=task, positions=positions, **SIZES)
+@pytest.mark.parametrize(
+    ("task", "positions", "linear"),
+    [("sort", "learned", 0), ("recall", "rope", 0), ("recall", "learned", 1)],
+)
+def test_decoding_through_the_cache_equals_full_passes(task, positions, linear):
+    config = Config(task=task, positions=positions, linear_layers=linear, **SIZES)
     params, batch = random_params(config), make_task(config).samples(6)
     generated = steps.generate(config, params, batch, int(batch.scored[0].argmax()), 0.0)
     expected = oracle_greedy(config, params, batch)

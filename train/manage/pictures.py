@@ -37,11 +37,11 @@ def draw_curves(rows: list[metrics.Row], task: Task, folder: Path) -> None:
     figure.savefig(folder / "loss.png", dpi=120)
 
 
-def draw_attention(tokens: list[str], weights: list[np.ndarray], folder: Path) -> None:
+def draw_attention(tokens: list[str], weights: dict[int, np.ndarray], folder: Path) -> None:
     """The first blocks' first heads, over the first tokens."""
     labels = [display.printable(token) for token in tokens[:_MAX_TOKENS]]
     causal = np.tri(len(labels), dtype=bool)
-    for index, block in enumerate(weights[:_MAX_BLOCKS]):
+    for index, block in list(weights.items())[:_MAX_BLOCKS]:
         shown = block[:_MAX_HEADS, :_MAX_TOKENS, :_MAX_TOKENS]
         figure = jattn.plot.heads(shown, queries=labels, keys=labels, mask=causal)
         figure.savefig(folder / f"attention-block-{index}.png")
