@@ -7,6 +7,7 @@
 #   race      no mask, causal and windows, beside cuDNN, PyTorch and Flax
 #   variants  packed documents, a cap and ALiBi, beside tiled and FlexAttention
 #   decode    decoding through a KVCache
+#   linear    linear attention in chunks beside its loop over tokens, and one token
 #   sweep     the Mosaic kernels' block sizes
 #   tests     the backends' tests, which need the test extra
 # jattn's dependencies must be installed, but jattn need not be. Logs and JSON go to the folder
@@ -19,12 +20,12 @@ limit=${STAGE_SECONDS:-440} # the rest of the eight minutes is for starting, and
 export PYTHONUNBUFFERED=1 PYTHONFAULTHANDLER=1
 export XLA_PYTHON_CLIENT_PREALLOCATE=false # several processes share the GPU
 
-all=(first check train race variants decode sweep tests)
+all=(first check train race variants decode linear sweep tests)
 stages=() small=
 for word in "$@"; do
     case $word in
     --small) small=yes ;;
-    first | check | train | race | variants | decode | sweep | tests) stages+=("$word") ;;
+    first | check | train | race | variants | decode | linear | sweep | tests) stages+=("$word") ;;
     *)
         echo "No stage '$word'. Usage: $0 [--small] [STAGE...], with stages ${all[*]}." >&2
         exit 2
@@ -89,10 +90,11 @@ for name in "${stages[@]}"; do
     race) benchmark accelerator ;;
     variants) benchmark variants ;;
     decode) benchmark bandwidth ;;
+    linear) benchmark linear_chunks linear_step ;;
     sweep) benchmark sweep ;;
     tests)
         workers=$([ "$platform" = cuda ] && echo auto || echo 0) # a TPU belongs to one process
-        files=(tests/backends/test_{cudnn,splash,conformance,edge_cases}.py)
+        files=(tests/backends/test_{cudnn,splash,conformance,edge_cases}.py tests/linear)
         [[ $backends != *mosaic* ]] || files+=(tests/slow/test_mosaic_values.py)
         JATTN_OPTIMIZE=1 run pytest -q -n "$workers" --maxprocesses 8 ${small:+--collect-only} \
             "${files[@]}"

@@ -60,8 +60,9 @@ def test_a_backend_that_is_wrong_is_not_advised(last_line):
     assert last_line({"mosaic": (1, 1)}, wrong=["mosaic"]) == "Not passed: mosaic."
 
 
-def test_the_decoding_case_goes_through_a_cache_and_repeats(tmp_path):
-    row = worker.values("decoding", "tiled", str(tmp_path))
+@pytest.mark.parametrize(("case", "backend"), [("decoding", "tiled"), ("linear, packed", "auto")])
+def test_cases_with_a_cache_or_a_state_can_be_repeated(tmp_path, case, backend):
+    row = worker.values(case, backend, str(tmp_path))
     assert row["result"] == "ok", json.dumps(row)
 
 

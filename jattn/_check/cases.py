@@ -86,6 +86,33 @@ class Case:
         return partial(jax.jit(partial(self.results, backend=backend)), arrays, cotangent)
 
 
+@dataclass(frozen=True)
+class LinearCase(Case):
+    """A call of `linear_attention`, with gates and a first state. `heads` are the values'."""
+
+    by_feature: bool = False
+
+    def smaller(self) -> "Case":
+        return self  # no interpreter runs it
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        k, v = ((self.batch, n, self.q_len, self.width) for n in (self.kv_heads, self.heads))
+        gates = {"log_decay": v if self.by_feature else v[:-1], "beta": v[:-1]}
+        return {"q": k, "k": k, "v": v, **gates, "state": (*v[:2], self.width, self.width)}
+
+    def draw(self, dtype: Any) -> tuple[Arrays, np.ndarray | None]:
+        arrays, _ = super().draw(np.float32)
+        arrays["k"] /= np.linalg.norm(arrays["k"], axis=-1, keepdims=True)
+        arrays["log_decay"] = -np.exp(2 * arrays["log_decay"] - 4)
+        arrays["beta"] = 1 / (1 + np.exp(arrays["beta"]))
+        cotangent = np.random.default_rng(1).standard_normal(arrays["v"].shape).astype(dtype)
+        typed = {name: x.astype(dtype) for name, x in arrays.items()}
+        return typed, cotangent if self.has_gradients else None
+
+    def call(self, arrays: Arrays, function: Any = None, **options: Any) -> Any:
+        return jattn.linear_attention(**arrays, **self.options(self, arrays), **options)
+
+
 def decoding_step(
     q: Any, k: Any, v: Any, lengths: Any, capacity: int | None = None, *, backend: str
 ) -> Callable[[], Any]:
@@ -165,6 +192,9 @@ CHECKS = {
     "array, bias, dropout": Case(_arrays, q_len=330, learned=("bias",)),
     "one query, padded": Case(_decoding, q_len=1, k_len=3000, padded=True),
     "decoding": Case(_decoding, q_len=1, k_len=3000, cached=True),
+    "linear, packed": LinearCase(_packed, q_len=330, k_len=330, padded=True),
+    "linear, by feature": LinearCase(_plain, q_len=330, by_feature=True),
+    "linear, one token": LinearCase(_plain, q_len=1),
 }
 
 

@@ -23,6 +23,7 @@ from jattn._check import cases, measure
 from jattn._check.supervisor import MARK, Row
 from jattn._dispatch import choice
 from jattn._engine.static_values import interprets
+from jattn._linear import attention as linear
 
 REPEATS = 2 if interprets() else 10
 TURNS = 5
@@ -58,7 +59,7 @@ def describe() -> Row:
         "timed_shape": some.shapes()["q"],
         "auto": {name: _explain(case, "auto").backend for name, case in timed.items()},
         **{
-            task: {each: {name: _refusal(x, each) for name, x in all_.items()} for each in backends}
+            task: {each: _refusals(all_, each) for each in backends}
             for task, all_ in (("values", cases.CHECKS), ("speed", timed))
         },
     }
@@ -105,8 +106,20 @@ def _explain(case: cases.Case, backend: str) -> jattn.Explanation:
     return case.call(arrays, jattn.explain, backend=backend)
 
 
+def _refusals(all_: Mapping[str, cases.Case], backend: str) -> dict[str, str | None]:
+    """A backend that is only for softmax attention is not asked about the linear cases."""
+    return {
+        name: _refusal(case, backend)
+        for name, case in all_.items()
+        if backend in linear.BACKENDS or not isinstance(case, cases.LinearCase)
+    }
+
+
 def _refusal(case: cases.Case, backend: str) -> str | None:
     try:
+        if isinstance(case, cases.LinearCase):
+            jax.eval_shape(partial(case.call, backend=backend), case.draw(_dtype())[0])
+            return None
         plan = _explain(case, backend)
     except ValueError as error:
         if reason := refusal_in(error):
