@@ -19,7 +19,7 @@ from jattn.cache._rows import count_from, cut_or_pad
 from jattn.cache._slots import positions_by_head, slots_of
 from jattn.cache._state import State, calibration, left_to_xla
 from jattn.cache._step import Step
-from jattn.cache._storage import Rows, as_keys, storage_of
+from jattn.cache._storage import Rows, as_keys, one_by_one, storage_of
 from jattn.cache._tokens import Group, Padded
 from jattn.masks._kinds import Dense, Lengths, intersect
 
@@ -116,4 +116,5 @@ class Queries(NamedTuple):
         keys = jax.tree.map(lambda x: x[None], keys)  # every entry sees all, and reads its own
         examples = group.of_examples(jnp.arange(len(self.start), dtype=jnp.int32))
         is_own = (examples[:, None] == self.tokens.examples[None])[:, None]
-        return keys.replace(positions=jnp.where(is_own, keys.positions, -1))
+        keys = keys.replace(positions=jnp.where(is_own, keys.positions, -1))
+        return keys.map_stored(lambda x: x[None]).replace(entry=one_by_one(examples, 0))

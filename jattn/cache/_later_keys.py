@@ -9,7 +9,7 @@
 So two spellings of the same pairs never give two results.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -245,15 +245,17 @@ def _opens_and_has_order(pairs: Pairs) -> tuple[Array, Array]:
         stops = pairs.allows(rows, rows) & ~pairs.allows(rows, rows + 1)
         return later, one_way & is_live.mT & (query.mT > rows) & stops
 
+    def only_if(flags: Array, find: Callable[[], Any], otherwise: Any) -> Any:
+        """One row is quicker to look at than a GPU is to take a branch."""
+        return find() if query.shape[-2] == 1 else lax.cond(flags.any(), find, lambda: otherwise)
+
     def look_closely() -> tuple[Array, Array]:
         opens, ordered = pairs.each_block(look)
-        opens = lax.cond(opens.any(), lambda: opens & ~_is_window_with_sinks(pairs), lambda: opens)
+        opens = only_if(opens, lambda: opens & ~_is_window_with_sinks(pairs), opens)
         return opens | neither, ordered | known | neither
 
     neither = jnp.zeros_like(may_be)
-    if query.shape[-2] == 1:
-        return look_closely()
-    return lax.cond(may_be.any(), look_closely, lambda: (neither, neither))
+    return only_if(may_be, look_closely, (neither, neither))
 
 
 def _any(flags: Array) -> Array:

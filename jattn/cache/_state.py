@@ -139,8 +139,8 @@ def with_layer(stack: State, cache: State) -> State:
         return cache
 
     def put(x: Array, own: Array) -> Array:
-        if any(spec := type_spec(own)):
-            x = jax.reshard(x, jax.typeof(own).sharding.update(spec=jax.P(None, *spec)))
+        if (sharding := jax.typeof(own).sharding).mesh.explicit_axes:
+            x = jax.reshard(x, sharding.update(spec=jax.P(None, *sharding.spec)))
         return lax.dynamic_update_index_in_dim(x, own, cache.layer, 0)
 
     return stack.replace(**stored(cache), **jax.tree.map(put, by_example(stack), by_example(cache)))

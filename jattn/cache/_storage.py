@@ -138,8 +138,12 @@ class Paged(Contiguous):
         return self.cache.replace(**left_to_xla(pools, specs, self.cache, rows, slots, examples))
 
     def keys(self, examples: Array | None = None) -> Keys:
-        table = self.table if examples is None else jnp.asarray(self.table)[examples]
-        return as_keys(stored(self.cache)).replace(page_table=table, entry=self.cache.layer)
+        keys, layer = as_keys(stored(self.cache)), self.cache.layer
+        if examples is None:
+            return keys.replace(page_table=self.table, entry=layer)
+        keys = keys.map_stored(lambda x: x if self.layer else x[None])
+        entry = one_by_one(examples, 0 if layer is None else layer)
+        return keys.replace(page_table=jnp.asarray(self.table)[examples], entry=entry)
 
     def can_reserve(self, spans: Spans) -> Array:
         return self._claim(spans)[1]
@@ -205,6 +209,11 @@ def as_keys(rows: Rows) -> Keys:
     return Keys(rows["k"], rows["v"], rows.get("k_scale"), rows.get("v_scale"))
 
 
+def one_by_one(examples: Array, entry: Array | int) -> Array:
+    """The same entry for each. An accelerator then takes them in turn, and skips the idle ones."""
+    return jnp.zeros_like(examples) + entry
+
+
 def with_pool_guard(cache: Any) -> Any:
     """Add the leaf that `Paged` describes, or take it off, as the number of examples calls for."""
     guard = jnp.zeros((*cache.lengths.shape[:-1], 1), bool) if _needs_guard(cache) else None
@@ -214,7 +223,7 @@ def with_pool_guard(cache: Any) -> Any:
 def check_pool(cache: State) -> None:
     if cache.page_table is None or jax.sharding.get_abstract_mesh().manual_axes:
         return  # inside `shard_map`, a device may have as many heads as examples by chance
-    if _needs_guard(cache) and jnp.shape(cache.pool_guard)[-1:] != (1,):
+    if _needs_guard(cache) and getattr(cache.pool_guard, "shape", ())[-1:] != (1,):
         raise ValueError(
             "This paged cache seems to have been indexed with jax.tree.map, which mixes up the "
             "heads of its pool. To gather examples, as for beams, use cache.reorder(indices)."

@@ -55,6 +55,6 @@ def test_temporaries_stay_under_a_tenth_of_the_cache_and_a_few_times_the_tokens(
 
 
 def test_trip_counts_are_known_where_the_padded_steps_are(apart):
-    reports, _, _ = apart(steps, 70, 6, (5,), ("padded", "packed"), **ODD | {"capacity": 200})
+    reports, _, _ = apart(steps, 70, 10, (5,), ("padded", "packed"), **ODD | {"capacity": 200})
     for report in reports:
         assert all(each.turns for each in hlo.writes(report.hlo))
