@@ -15,6 +15,9 @@ from jattn.linen import LatentAttention
 LITE = {"num_heads": 16, "latent_rank": 512, "d_k": 128, "d_rope": 64, "d_v": 128}  # DeepSeek-V2's
 ODD = {"num_heads": 10, "latent_rank": 384, "d_k": 96, "d_rope": 32, "d_v": 80, "query_rank": 320}
 TINY = {"num_heads": 2, "latent_rank": 16, "d_k": 8, "d_rope": 4, "d_v": 8}
+INDEXER = {"index_top": 256, "index_heads": 8, "index_d_k": 64}
+# The layer's sizes, d_model, and the prompts' lengths.
+CASES = (LITE, 2048, (256, 2048)), (ODD, 1000, (1001,)), (ODD | INDEXER, 1000, (1001,))
 CAUSAL = jattn.masks.causal()
 
 
@@ -51,12 +54,13 @@ def _expanded_step(layer: Any, variables: Any, x: jax.Array, held: jax.Array) ->
 
 def latent(bench: Bench) -> Races:
     """latent attention: a prompt through decode beside the plain call, and an absorbed step"""
-    for sizes, features, lengths in (LITE, 2048, (256, 2048)), (ODD, 1000, (1001,)):
-        sizes, features = (TINY, 24) if bench.small else (sizes, features)
+    for sizes, features, lengths in CASES:
+        sizes, features = (sizes | TINY, 24) if bench.small else (sizes, features)
         layer: Any = LatentAttention(**sizes, rope=jattn.Rope("interleaved"))
         variables = layer.init(jax.random.key(0), jnp.zeros((1, features)))
         for length in map(bench.length, lengths):
             case = f"{layer.num_heads} heads, rank {layer.latent_rank}, {length} tokens"
+            case += f", top {layer.index_top}" if layer.index_top else ""
             x = jnp.asarray(np.random.default_rng(0).standard_normal((1, length, features), "f4"))
             empty = functools.partial(
                 layer.apply, variables, batch=1, capacity=2 * length, method="init_cache"
@@ -67,6 +71,8 @@ def latent(bench: Bench) -> Races:
             prompt = _decoder("decode", layer, variables, x, empty())
             yield race(case, "prompt", [plain, prompt], bench.rounds)
 
+        if layer.index_top:  # the expanded step has no indexer
+            continue
         _, cache = layer.apply(variables, x, empty(), method="decode")
         given = variables, x[:, :1], cache.k[:, :, :length]
         expanded = compiled("expanded", functools.partial(_expanded_step, layer), *given)

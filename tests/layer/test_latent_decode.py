@@ -1,5 +1,7 @@
 """`LatentAttention.decode` gives the rows of the full pass, expanded or absorbed, in any cache."""
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -175,3 +177,52 @@ def test_a_wrapped_up_projection_counts_in_a_step():
 
     layer.module.value = WithLora(layer.module.value)
     oracle.assert_close(decoded(layer, empty(layer))[0], latent.expected(merged, X, CAUSAL))
+
+
+@pytest.mark.slow
+def test_gradients_through_both_ways_are_the_plain_calls():
+    layer, lengths = latent.Linen(**FULL), np.array([20, 18])
+    real = (np.arange(20) < lengths[:, None])[..., None]
+
+    def plain(params):
+        y = layer.module.apply({"params": params}, X[:, :20], mask=masks.causal())
+        return jnp.sin(jnp.where(real, y, 0)).sum()
+
+    def through_cache(params):
+        decode = partial(layer.module.apply, {"params": params}, method="decode")
+        first, cache = decode(X[:, :2], empty(layer), np.array([2, 0]))
+        x = np.stack([X[0, 2:20], X[1, :18]])
+        y, _ = decode(np.pad(x, [(0, 0), (0, 2), (0, 0)], constant_values=np.nan), cache, 18)
+        return jnp.sin(first).sum() + jnp.sin(y).sum()
+
+    got, wanted = (jax.jit(jax.grad(each))(layer.params) for each in (through_cache, plain))
+    jax.tree.map(oracle.assert_close, got, wanted)
+
+
+@pytest.mark.parametrize("seq", [0, 1, 20])
+@pytest.mark.parametrize("cache_dtype", [None, jnp.float32, jnp.int8])
+def test_half_precision_keeps_its_type_at_any_length(seq, cache_dtype):
+    layer = latent.Linen(**INDEXED, dtype=jnp.bfloat16)
+    decode = partial(layer, method="decode")
+    y, _ = jax.eval_shape(decode, X[:, :seq], empty(layer, dtype=cache_dtype))
+    assert (y.shape, y.dtype) == ((2, seq, latent.FEATURES), jnp.bfloat16)
+
+
+def test_without_rotary_features_or_a_batch_and_with_a_growing_query():
+    growth = jattn.positions.LogScale(0.5, 2)
+    layer = latent.Linen(**PLAIN | {"d_rope": 0, "rope": None, "query_scale": growth})
+    y, _ = layer(X[0, :5], empty(layer, batch=()), method="decode")
+    oracle.assert_close(y, layer(X[0, :5], mask=masks.causal()))
+
+
+def test_an_indexer_refuses_a_chunk_that_overwrites_its_keys():
+    layer = latent.Linen(**INDEXED)
+    with pytest.raises(ValueError, match=r"keep \+ window \+ 20"):
+        layer(X[:, :20], empty(layer, window=6, capacity=8), method="decode")
+
+
+@pytest.mark.slow
+def test_a_prompt_longer_than_a_rolling_cache():
+    layer = latent.Linen(**FULL)
+    y, _ = decoded(layer, empty(layer, window=6, capacity=8))
+    oracle.assert_close(y, latent.expected(layer, X, CAUSAL & ~np.tri(41, k=-7, dtype=bool)))
