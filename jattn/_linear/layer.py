@@ -131,7 +131,7 @@ def _without_padding(x: Array, tokens: Masking | Step, dtype: DTypeLike) -> Arra
     """Zeros in its place, as a NaN there would reach the projections' gradients."""
     with shards.on_mesh_of((x, tokens)):
         valid = tokens.real_tokens(x.shape[-2])
-        x = x if valid is None else jnp.where(shards.replicate(valid)[..., None], x, 0)
+        x = x if valid is None else jnp.where(valid[..., None], x, 0)
         return x.astype(dtype)
 
 

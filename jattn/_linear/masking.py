@@ -10,7 +10,7 @@ from jax import Array, lax
 from jattn._core.checks import Shape, concrete
 from jattn._core.grid import Grid
 from jattn._core.nan import nan_where
-from jattn._engine.sharding.shards import replicate
+from jattn._engine.sharding.shards import on_shards
 from jattn.masks import _kinds as kinds
 from jattn.masks._normal_form import normalize, operands
 
@@ -51,26 +51,28 @@ class Masking(struct.PyTreeNode):
     def real_tokens(self, seq: int) -> Array | None:
         """[*batch, seq], or None if all are."""
         below = (lax.expand_dims(jnp.arange(seq), range(n.ndim - 1)) < n for n in self.lengths)
-        flags = [replicate(x) for x in (*self.valid, *below)]
+        flags = [*self.valid, *below]
         return functools.reduce(jnp.logical_and, flags) if flags else None
 
     def starts(self, valid: Array | None) -> Array | None:
         """The real tokens whose ids differ from those of the real token before."""
         if not self.ids:
             return None
-        *ids, valid = jnp.broadcast_arrays(
-            *map(replicate, self.ids), True if valid is None else valid
-        )
-        before = previous_real(valid)
-        changes = [x != jnp.take_along_axis(x, jnp.maximum(before, 0), -1) for x in ids]
-        return functools.reduce(jnp.logical_or, changes) & valid & (before >= 0)
+        return on_shards(_starts, (self.ids, valid), self.ids[0].ndim)  # type: ignore[no-any-return]
 
     def nan_if_refused(self, x: Array) -> Array:
         """x, [*batch, ...], with NaN for each example whose `kv_ids` are not its ids."""
         for ids, kv_ids in self.kv_ids:
-            differ = (replicate(ids) != replicate(kv_ids)).any(-1)
+            differ = (ids != kv_ids).any(-1)
             x = nan_where(lax.expand_dims(differ, range(differ.ndim, x.ndim)), x)
         return x
+
+
+def _starts(arrays: tuple[tuple[Array, ...], Array | None]) -> Array:
+    *ids, valid = jnp.broadcast_arrays(*arrays[0], True if arrays[1] is None else arrays[1])
+    before = previous_real(valid)
+    changes = [x != jnp.take_along_axis(x, jnp.maximum(before, 0), -1) for x in ids]
+    return functools.reduce(jnp.logical_or, changes) & valid & (before >= 0)
 
 
 def previous_real(valid: Array) -> Array:

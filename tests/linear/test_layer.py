@@ -247,3 +247,25 @@ def test_nnx_has_the_same_parameters_and_results():
 def test_mistakes_name_their_fix(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed", "stack"])
+def test_a_donated_cache_is_not_copied(kind, native):
+    layer = jattn.LinearAttention(4, d_k=128)
+    x = np.ones((9, 9) if kind == "packed" else (8, 1, 9), np.float32)
+    cache = new_cache(layer, (16, 8) if kind == "stack" else 64 if kind == "packed" else 8)
+    options = {"packed": {"example_ids": np.arange(9)}, "stack": {"layer": 1}}.get(kind, {})
+
+    def run(variables, cache, x, options):
+        return layer.apply(variables, x, cache, **options, method="decode")
+
+    program = jax.jit(run, donate_argnums=1).lower(variables_of(layer), cache, x, options).compile()
+    assert program.memory_analysis().temp_size_in_bytes < cache.state.nbytes / 4
+
+
+def test_logical_axes_and_tabulate():
+    layer = jattn.LinearAttention(**SIZES, **KIMI, logical_axes=True)
+    params = jax.eval_shape(layer.init, jax.random.key(0), X)["params"]
+    assert params["key"]["kernel"].names == ("embed", "kv_heads", "kv")
+    assert params["value_conv"].names == ("taps", "heads", "kv")
+    assert "decay_down" in layer.tabulate(jax.random.key(0), X, console_kwargs={"width": 200})
