@@ -1,6 +1,7 @@
 """Keys that a model chooses, a prefix that a batch shares, and masks given as a bias."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import jattn
 from benchmarks.costs import both_modes, race_both_modes
 from benchmarks.peers import Case
 from benchmarks.suites import Bench, Races
-from benchmarks.timing import Contender, compiled, race
+from benchmarks.timing import Contender, Result, compiled, race
 from jattn import masks
 
 _KEYS = 256  # that each query reads
@@ -54,7 +55,7 @@ def selected(bench: Bench) -> Races:
 
 def _beside_an_array(case: Case, count: int, causal: bool) -> list[list[Contender]]:
     length = case.shape[2]
-    draws = np.random.default_rng(0).random((1, case.keys[0], length, length), np.float32)
+    draws = np.random.default_rng(0).random((1, 1, length, length), np.float32)
     draws += ~np.tri(length, dtype=bool) if causal else 0
     indices = np.argpartition(draws, count - 1)[..., :count].astype(np.int32)
     flags = np.zeros(draws.shape, bool)
@@ -90,9 +91,29 @@ def _plain_indexer(q: jax.Array, k: jax.Array, weights: jax.Array, top: int) -> 
     """For queries that are the last tokens."""
     products = jnp.einsum("bhqd,bkd->bhqk", q, k[:, 0])
     scores = (weights[..., None] * jax.nn.relu(products)).sum(1, keepdims=True)
-    causal = jnp.tri(*scores.shape[-2:], k.shape[2] - q.shape[2], dtype=bool)
+    q_len, k_len = scores.shape[-2:]
+    causal = jnp.tri(q_len, k_len, k_len - q_len, dtype=bool)
     best, keys = jax.lax.top_k(jnp.where(causal, scores, -jnp.inf), top)
     return jnp.where(best == -jnp.inf, -1, keys)
+
+
+def _causal_indexer(q: jax.Array, k: jax.Array, weights: jax.Array, top: int) -> jax.Array:
+    offset = k.shape[2] - q.shape[2]
+    return jattn.select_keys(q, k, weights, top=top, mask=masks.causal(), q_offset=offset, scale=1)
+
+
+def _indexer_memory(length: int, dtype: str) -> list[Result]:
+    """Only compiled, at DeepSeek's sizes."""
+    shapes = (1, 64, length, 128), (1, 1, length, 128), (1, 64, length)
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    memory = (
+        jax.jit(_causal_indexer, static_argnums=3).lower(*types, 2048).compile().memory_analysis()
+    )
+    assert memory is not None
+    temporaries, label = memory.temp_size_in_bytes, f"{list(shapes[0])} in {dtype}"
+    ratio = temporaries / (memory.argument_size_in_bytes + memory.output_size_in_bytes)
+    name = "over inputs and output"
+    return [Result(label, "temporaries", name, ratio=ratio, temporaries_mib=temporaries / 2**20)]
 
 
 def indexer(bench: Bench) -> Races:
@@ -108,13 +129,15 @@ def indexer(bench: Bench) -> Races:
         # With whole numbers and a scale of 1, neither rounds, so both must give the same list.
         rng = np.random.default_rng(0)
         arrays = jax.device_put([rng.integers(-9, 10, x).astype(np.float32) for x in shapes])
-        options = {"top": top, "mask": masks.causal(), "q_offset": k_len - q_len, "scale": 1}
+        ours = functools.partial(_causal_indexer, top=top)
         contenders = [
-            compiled("jattn", functools.partial(jattn.select_keys, **options), *arrays),
+            compiled("jattn", ours, *arrays),
             compiled("plain JAX", functools.partial(_plain_indexer, top=top), *arrays),
         ]
         label = f"{list(shapes[0])}, {top} of {k_len} keys"
         yield race(label, "forward", contenders, bench.rounds, tolerance=0)
+    for length, dtype in itertools.product((4096, 100_000), ("float32", "bfloat16")):
+        yield _indexer_memory(bench.length(length), dtype)
 
 
 def prefix(bench: Bench) -> Races:

@@ -48,10 +48,10 @@ def test_statistics_and_vmap_with_a_short_last_block():
     q, k = np.stack([problem.arrays["q"]] * 2) * np.float32(0.5), problem.arrays["k"]
 
     def summarize(mask, backend):
-        def one(q):
+        def one(q, mask):
             return jattn.statistics(q, k, mask=mask, top=3, map_size=7, backend=backend)
 
-        return jax.jit(jax.vmap(one))(q)
+        return jax.jit(jax.vmap(one, (0, None)))(q, mask)
 
     found, wanted = summarize(problem.jattn_mask, "native"), summarize(problem.allowed, "reference")
     jax.tree.map(oracle.assert_close, found, wanted)
