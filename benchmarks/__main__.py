@@ -19,6 +19,7 @@ from benchmarks.chosen import CHOSEN_SUITES
 from benchmarks.costs import features, growth, reading
 from benchmarks.drop_ins import drop_ins
 from benchmarks.latent import latent
+from benchmarks.linear import LINEAR_SUITES
 from benchmarks.mixed_steps import mixed
 from benchmarks.models import bias, onnx, torch_layer
 from benchmarks.page import page
@@ -30,7 +31,7 @@ from jattn._backends.native import library
 
 CPU_SUITES = (
     *(*MAIN_SUITES, features, reading, growth, onnx, bias, torch_layer),
-    *(drop_ins, page, statistics_suite, caches, mixed, latent, *CHOSEN_SUITES),
+    *(drop_ins, page, statistics_suite, caches, mixed, latent, *CHOSEN_SUITES, *LINEAR_SUITES),
 )
 SUITES = {each.__name__: each for each in (*CPU_SUITES, *ACCELERATOR_SUITES)}
 ROW = "{:<48}{:<18}{:<32}{:>10}{:>8}{:>10}{:>11}{:>10}  {}"

@@ -138,7 +138,7 @@ def append_tokens(k: Array, v: Array, stack: State, step: Step) -> Any:
 
     def run(k: Array, v: Array, stack: State, step: Step) -> State:
         cache, tokens = _checked(stack, step)
-        return with_layer(stack, _store(cache, None, k, v, tokens, None)[0])
+        return with_layer(stack, _encode_and_write(cache, None, k, v, tokens, None)[0])
 
     arguments = k, v, stack, step
     return (
@@ -163,6 +163,16 @@ def advance(
 def store_and_attend(
     q: Array, k: Any, v: Any, stack: State, step: Step, options: Options
 ) -> tuple[Any, State, Queries]:
+    queries = store(q, k, v, stack, step, options)
+    result = queries.attend()
+    after = with_layer(stack, ready_after(jax.tree.leaves(result)[0], queries.cache))
+    paddings = (0, -jnp.inf) if options.return_lse else 0
+    result = jax.tree.map(lambda x, p: step.padded_with(x, p, after, q.ndim - 2), result, paddings)
+    return result, after, queries
+
+
+def store(q: Array, k: Any, v: Any, stack: State, step: Step, options: Options) -> Queries:
+    """Check a step and append its tokens, if it has any."""
     kv_heads, d_k, _ = sizes(stack)
     if q.shape[-1] != d_k or q.shape[-3] % kv_heads:
         raise ValueError(
@@ -180,17 +190,13 @@ def store_and_attend(
     tokens = tokens.replace(counts=jnp.where(cache.overflowed, 0, tokens.counts))
     if step.stores:
         readable = _readable(cache, tokens, options, grid)
-        cache, tokens, displaced = _store(cache, q, k, v, tokens, readable, sets_aside=True)
-
-    queries = Queries(q, start, tokens, cache, displaced, step, grid, options)
-    result = queries.attend()
-    after = with_layer(stack, _ready_after(jax.tree.leaves(result)[0], cache))
-    paddings = (0, -jnp.inf) if options.return_lse else 0
-    result = jax.tree.map(lambda x, p: step.padded_with(x, p, after, q.ndim - 2), result, paddings)
-    return result, after, queries
+        cache, tokens, displaced = _encode_and_write(
+            cache, q, k, v, tokens, readable, sets_aside=True
+        )
+    return Queries(q, start, tokens, cache, displaced, step, grid, options)
 
 
-def _ready_after(output: Array, cache: State) -> State:
+def ready_after(output: Array, cache: State) -> State:
     """The same cache, but the next write to it has to wait for this output.
 
     Before JAX 0.12, XLA otherwise copies the cache, so that the write and the read can overlap. On
@@ -250,7 +256,7 @@ def _readable(cache: State, tokens: Padded, options: Options, grid: Grid) -> Arr
     return left_to_xla(find, specs, cache.lengths, tokens, options)
 
 
-def _store(
+def _encode_and_write(
     cache: State,
     q: Any,
     k: Array,

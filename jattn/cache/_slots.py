@@ -113,7 +113,7 @@ class Evicted(InOrder):
         stays = (lists == slots[..., None, :count]).all(-2).sum(-1, dtype=jnp.int32)
         stays = jnp.where(cache.overflowed, self.end, stays)
         end = jnp.where(cache.overflowed, stays, end)
-        after = storage_of(cache).release(slots < stays[..., None])
+        after = storage_of(cache).release_from(stays)
         after = storage_of(after).reserve([(stays, end)])
         moves = (slots >= stays[..., None]) & ~after.overflowed[..., None]
         targets = jnp.where(moves & (slots < end[..., None]), slots, self.capacity)
@@ -231,8 +231,8 @@ def _marks(rows: dict[str, Array]) -> Array:
 
 def release(cache: State) -> State:
     """Give back the pages that hold no token."""
-    if cache.page_table is None:
-        return cache
+    if cache.page_table is None or slots_of(cache).are_positions:
+        return storage_of(cache).release_from(cache.lengths)
     return storage_of(cache).release((slots_of(cache).held_positions() >= 0).any(-2))
 
 

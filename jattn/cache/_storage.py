@@ -72,6 +72,10 @@ class Contiguous:
         """Give up the memory of the other slots. The flags are [*batch, capacity]."""
         return self.cache
 
+    def release_from(self, slot: Array) -> State:
+        """The same, for each example's slots from this one on."""
+        return self.cache
+
     def is_shared(self) -> Array:
         return jnp.zeros_like(self.cache.overflowed)
 
@@ -160,6 +164,10 @@ class Paged(Contiguous):
         held = self._by_column(in_use, False).any(-1)
         return self.cache.replace(page_table=jnp.where(held, self.table, -1))
 
+    def release_from(self, slot: Array) -> State:
+        held = self._first_slots() < slot[..., None]
+        return self.cache.replace(page_table=jnp.where(held, self.table, -1))
+
     def is_shared(self) -> Array:
         return _pool.shares_a_page(self.pages, self.table)
 
@@ -189,12 +197,14 @@ class Paged(Contiguous):
         return [jnp.where((pages >= 0) & (slots < self.cache.capacity), pages, self.pages), offsets]
 
     def _claim(self, spans: Spans) -> tuple[Array, Array]:
-        starts = count_from(jnp.zeros_like(self.cache.lengths), self.table.shape[-1])
-        starts, written = starts * self.page_size, jnp.zeros_like(starts, bool)
+        starts, written = self._first_slots(), jnp.zeros_like(self.table, bool)
         for first, end in spans:
             first, end = first[..., None], end[..., None]
             written |= jnp.maximum(first, starts) < jnp.minimum(end, starts + self.page_size)
         return _pool.claim(self.pages, self.table, written)
+
+    def _first_slots(self) -> Array:
+        return count_from(jnp.zeros_like(self.cache.lengths), self.table.shape[-1]) * self.page_size
 
     def _by_column(self, x: Array, fill: int) -> Array:
         """From [..., slots] to [..., columns, page_size]."""
