@@ -1,4 +1,4 @@
-"""Completes a batch of prompts greedily, with a Llama-style decoder built on jattn.
+"""Completes a batch of prompts greedily, with a Llama-style decoder or Qwen3.5 built on jattn.
 
 Needs the `examples` extra (pip install '.[examples]'), and no PyTorch.
 """
@@ -7,6 +7,7 @@ import argparse
 import functools
 import json
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,10 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-import jattn
 from jattn import convert
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA_STYLE = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3")
+LLAMA_STYLE = ("llama", "mistral", "ministral", "qwen2", "qwen3", "smollm3", "qwen3_5_text")
 PROMPTS = [
     "The capital of France is",
     "Once upon a time, in a village by the sea,",
@@ -72,6 +72,8 @@ def load(name: str = MODEL) -> Model:
     """Loads a Llama-style model in float32, by hub name or from a folder."""
     folder = fetch(name)
     config = json.loads((folder / "config.json").read_bytes())
+    is_tied, root = config.get("tie_word_embeddings"), "model"
+    config = config.get("text_config", config)  # a multimodal model keeps its text model inside
     if config.get("model_type") not in LLAMA_STYLE:
         raise ValueError(f"{name} is not Llama-style: this example has the block of {LLAMA_STYLE}.")
     if config.get("hidden_act") != "silu" or config.get("mlp_bias"):
@@ -79,15 +81,18 @@ def load(name: str = MODEL) -> Model:
     tensors = {}
     for file in folder.glob("model*.safetensors"):
         tensors.update(load_file(file))
+    if "model.language_model.norm.weight" in tensors:
+        root = "model.language_model"
+    offset = 1.0 if config["model_type"] == "qwen3_5_text" else 0.0  # its norms store scale - 1
 
     def weight(module: str) -> jax.Array:
         return jnp.asarray(tensors[f"{module}.weight"], jnp.float32)
 
     def norm(module: str) -> Norm:
-        return Norm(weight(module), config["rms_norm_eps"])
+        return Norm(weight(module) + offset, config["rms_norm_eps"])
 
     def block(index: int) -> Block:
-        layer = f"model.layers.{index}"
+        layer = f"{root}.layers.{index}"
         return Block(
             norm(f"{layer}.input_layernorm"),
             convert.from_pretrained(folder, index),
@@ -96,9 +101,9 @@ def load(name: str = MODEL) -> Model:
         )
 
     blocks = [block(index) for index in range(config["num_hidden_layers"])]
-    embedding = weight("model.embed_tokens")
-    unembedding = embedding if config.get("tie_word_embeddings") else weight("lm_head")
-    return Model(embedding, blocks, norm("model.norm"), unembedding)
+    embedding = weight(f"{root}.embed_tokens")
+    unembedding = embedding if is_tied else weight("lm_head")
+    return Model(embedding, blocks, norm(f"{root}.norm"), unembedding)
 
 
 def load_tokenizer(name: str = MODEL) -> Tokenizer:
@@ -110,12 +115,10 @@ def linear(weight: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.moveaxis(jnp.einsum("oi,bti->obt", weight, x), 0, -1)
 
 
-# All blocks share one compiled program, and donation updates each cache in place.
+# Blocks of one kind share a compiled program, and donation updates each cache in place.
 @functools.partial(jax.jit, donate_argnames="cache")
-def run_block(
-    block: Block, x: jax.Array, cache: jattn.KVCache, lengths: jax.Array
-) -> tuple[jax.Array, jattn.KVCache]:
-    y, cache = block.attention(block.attention_norm(x), cache, lengths=lengths, method="decode")
+def run_block(block: Block, x: jax.Array, cache: Any, lengths: jax.Array) -> tuple[jax.Array, Any]:
+    y, cache = block.attention.decode(block.attention_norm(x), cache, lengths)
     return block.feed_forward(x + y), cache
 
 
@@ -133,11 +136,8 @@ def generate(model: Model, token_lists: list[list[int]], steps: int) -> list[lis
     batch, longest = len(token_lists), max(map(len, token_lists))
     lengths = jnp.array([len(tokens) for tokens in token_lists], jnp.int32)
     tokens = jnp.array([tokens + [0] * (longest - len(tokens)) for tokens in token_lists])
-    _, kv_heads, d_k = model.blocks[0].attention.variables["params"]["key"]["kernel"].shape
-    caches = [
-        jattn.KVCache.create(batch=batch, capacity=longest + steps, num_kv_heads=kv_heads, d_k=d_k)
-        for _ in model.blocks
-    ]
+    # Each layer picks its own cache: keys for every token, a rolling window, or one state.
+    caches = [b.attention.init_cache(batch=batch, capacity=longest + steps) for b in model.blocks]
 
     generated = []
     for _ in range(steps):  # the first round is the prompts, each later one a single token

@@ -28,17 +28,20 @@ class Config:
             raise ValueError(f"{where} has {len(values)} options. No model has over {_MAX_KEYS}.")
         self.values, self.where = values, where
         self._keys, self.defaults = keys or {}, defaults or {}
+        self.derived: dict[str, Any] = {}  # what the family has worked out for one layer
         self.understood = {key for name in self.defaults for key in self._spellings(name)}
 
     def get(self, name: str, kind: type, unset: Any = _REQUIRED) -> Any:
         """The option's value or its default. If that is null, `unset`, or else an error."""
         self.understood.update(self._spellings(name))
         key = self._key(name)
-        value = self.values.get(key, self.defaults.get(name))
+        value = self.derived.get(name, self.values.get(key, self.defaults.get(name)))
         if value is None:
             if unset is _REQUIRED:
                 raise ValueError(f"{self.where} has no {key!r}, which this layer needs. Add it.")
             return unset
+        if kind is int and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if type(value) is not kind and (type(value), kind) != (int, float):
             raise self.refusal(name, f"a value of type {kind.__name__}")
         if kind in (int, float) and not abs(value) < 2**63:
@@ -71,8 +74,8 @@ class Config:
         key = self._key(name)
         return ValueError(
             f"{self.where} has {key}={shorten(self.values.get(key))}, but from_pretrained "
-            f"supports only {supported}. Correct it if it is a mistake, or else build a "
-            "jattn.MultiHeadAttention yourself."
+            f"supports only {supported}. Correct it if it is a mistake, or else build the "
+            "layer yourself."
         )
 
     def refuse_unread(self, ignore: Collection[str], strict: bool = False) -> None:

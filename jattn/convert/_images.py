@@ -11,8 +11,11 @@ from jattn._core.checks import as_flags, concrete
 from jattn.masks._kinds import UNBOUNDED, Mask, Window
 
 
-def open_images(own: Mask | None, call: Mapping[str, Any]) -> Mask | None:
-    """The model's causal mask, with each run of the call's `image_tokens` opened to its end."""
+def open_images(own: Mask | None, call: Mapping[str, Any], is_stored: bool) -> Mask | None:
+    """The model's causal mask, with each run of the call's `image_tokens` opened to its end.
+
+    `is_stored` says that a cache in the call already holds the call's tokens.
+    """
     flags, shape = as_flags("image_tokens", call["image_tokens"]), jnp.shape(call["x"])[:-1]
     if flags.shape != shape:
         raise ValueError(f"image_tokens needs one flag a token, {shape}, got {flags.shape}.")
@@ -28,6 +31,7 @@ def open_images(own: Mask | None, call: Mapping[str, Any]) -> Mask | None:
     if (cache := call.get("cache")) is not None:
         start = cache.lengths if call.get("layer") is None else cache.lengths[call["layer"]]
     start, count = (jnp.broadcast_to(jnp.int32(n), shape[:-1]) for n in (start, count))
+    start = start - count if is_stored and cache is not None else start
     flags &= index < count[..., None]
     # For each token, where the next text stands: a text token's own place opens nothing.
     end = lax.cummin(jnp.where(flags, shape[-1], index), flags.ndim - 1, reverse=True)

@@ -1,5 +1,6 @@
 """Converts one attention layer of a Hugging Face checkpoint."""
 
+import difflib
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -11,27 +12,19 @@ from jax.typing import DTypeLike
 from jattn.convert._checkpoint import Checkpoint
 from jattn.convert._config import Config, shorten
 from jattn.convert._converted import Converted
-from jattn.convert._decoders import DECODER
-from jattn.convert._encoders import PARTS, TEXT, VISION
+from jattn.convert._families import ALIASES, FAMILIES, WRAPPERS
+from jattn.convert._families.sizes import default_sizes
 from jattn.convert._family import Family
 from jattn.convert._reader import read_layer
 from jattn.convert._rope import with_long_rope
-from jattn.convert._sizes import default_sizes
-from jattn.convert._weights import Weights
+from jattn.convert._weights import DEQUANTIZE, Weights
 
-FAMILIES = PARTS | {name: {"decoder": each, "text": each} for name, each in DECODER.items()}
-FAMILIES |= {name: {"encoder": each, "text": each} for name, each in TEXT.items()}
-FAMILIES |= {name: {"encoder": each, "vision": each} for name, each in VISION.items()}
-# Multimodal models: each part's `model_type`, unless its own section of the config names one.
-WRAPPERS = {
-    "clip": {"text": "clip_text_model", "vision": "clip_vision_model"},
-    "gemma3": {"text": "gemma3_text", "vision": "siglip_vision_model"},
-    "llava": {"text": "llama", "vision": "clip_vision_model"},
-    "qwen2_vl": {"text": "qwen2_vl_text"},
-    "siglip": {"text": "siglip_text_model", "vision": "siglip_vision_model"},
+# Submodels whose layers have the same names: a wrapper's other parts, and multi-token prediction.
+_OTHER_ROOTS = {
+    "text": r"vision_(model|tower)|audio_tower|\.mtp$",
+    "vision": "(text|language)_model",
+    None: r"\.mtp$",
 }
-# Submodels whose layers have the same names: a wrapper's other part, and multi-token prediction.
-_OTHER_ROOTS = {"text": "vision_(model|tower)", "vision": "(text|language)_model", None: r"\.mtp$"}
 
 
 def from_pretrained(
@@ -74,21 +67,22 @@ def from_pretrained(
     if model_type in WRAPPERS:
         wrapped, part = _choose(WRAPPERS[model_type], part, model_type), None
         inner, model_type = _unwrap(outer, wrapped, WRAPPERS[model_type][wrapped])
-    if model_type not in FAMILIES:
-        raise inner.refusal("model_type", ", ".join(sorted(FAMILIES | WRAPPERS)))
+    if (model_type := ALIASES.get(model_type, model_type)) not in FAMILIES:
+        similar = difflib.get_close_matches(model_type[:100], [*FAMILIES, *WRAPPERS])
+        hint = f" (the nearest are {', '.join(similar)})" if similar else ""
+        raise inner.refusal("model_type", f"the families in docs/checkpoints.md{hint}")
     family = FAMILIES[model_type][_choose(FAMILIES[model_type], part, model_type)]
 
     defaults = default_sizes(model_type) | dict(family.options)
     config = Config(inner.values, inner.where, family.keys, defaults)
     config.understood.update(family.unused_keys.split())
     _refuse_other_code(family, outer, ignore)
-    unquantized = outer.get("quantization_config", dict, {}).get("modules_to_not_convert")
-    if isinstance(unquantized, list) and "model.layers.*.self_attn" in unquantized:  # gpt-oss
-        ignore.add("quantization_config")
+    for each in (outer, config):
+        _refuse_quantized(each, int(layer), ignore)
     weights = Weights(checkpoint, _OTHER_ROOTS[wrapped])
     converted = read_layer(family, config, weights, int(layer), param_dtype, ignore)
     if inner is not outer:  # some wrappers repeat their part's options, to no effect
-        outer.understood = config.understood - {"is_causal"}
+        outer.understood |= config.understood - {"is_causal"}
         outer.refuse_unread(ignore)
     checkpoint.refuse_mixed_commits(model_type, part, int(layer))
     return converted if long_rope is None else with_long_rope(converted, long_rope)
@@ -108,6 +102,23 @@ def _unwrap(outer: Config, part: str, usual_type: str) -> tuple[Config, str]:
             named = inner.get("model_type", str, "")
             return inner, usual_type if named in ("", outer.values["model_type"]) else named
     return outer, usual_type
+
+
+def _refuse_quantized(config: Config, layer: int, ignore: Collection[str]) -> None:
+    """Refuses it before any download, unless the config exempts this layer's attention."""
+    section = config.get("quantization_config", dict, {})
+    if not section or "quantization_config" in ignore:
+        return
+    lists = (section.get(name) for name in ("modules_to_not_convert", "ignore"))
+    exempt = (name for each in lists if isinstance(each, list) for name in each)
+    whole_module = rf"(^|\*\.?|\.{layer}\.)self_attn(\.?\*)?$"
+    if not any(isinstance(name, str) and re.search(whole_module, name) for name in exempt):
+        raise ValueError(
+            f"{config.where} has a quantization_config, with quant_method="
+            f"{shorten(section.get('quant_method'))}, and from_pretrained does not rescale FP8 or "
+            f"other quantized weights. {DEQUANTIZE} If attention is not quantized, pass "
+            "ignore=['quantization_config']."
+        )
 
 
 def _refuse_other_code(family: Family, config: Config, ignore: Collection[str]) -> None:

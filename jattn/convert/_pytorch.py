@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jattn._layer.settings import PROJECTIONS
 from jattn.convert._converted import Converted
-from jattn.convert._layer import Linear, assemble, check_weight
+from jattn.convert._parameters import Kernel, build
+from jattn.convert._weights import check_weight
+from jattn.linen import MultiHeadAttention
 
 _SEPARATE = ("q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -22,13 +23,14 @@ def from_torch(
     whatever `batch_first` was. `param_dtype` is as in `from_pretrained`.
     """
     settings: dict[str, Any] = {}
+    params: dict[str, Any] = {}
     if hasattr(module := state_dict, "add_zero_attn"):
         if num_heads not in (None, module.num_heads):
             raise ValueError(f"The module has {module.num_heads} heads. Leave out {num_heads=}.")
         state_dict, num_heads = module.state_dict(), module.num_heads
         settings = {"dropout_rate": module.dropout, "deterministic": True}
         if module.add_zero_attn:  # a key and a value of zeros are a sink whose score is 0
-            settings |= {"sinks": True, "others": {"sinks": np.zeros(module.num_heads)}}
+            settings["sinks"], params["sinks"] = True, np.zeros(module.num_heads)
     if not isinstance(state_dict, Mapping):
         raise TypeError(
             f"from_torch needs a torch.nn.MultiheadAttention or its state dict, got "
@@ -64,8 +66,12 @@ def from_torch(
         biases[:3] = np.split(take("in_proj_bias", 3 * d_model), 3)
     if "out_proj.bias" in weights:
         biases[3] = take("out_proj.bias", d_model)
-    projections = dict(zip(PROJECTIONS, map(Linear, matrices, biases), strict=True))
-    return assemble(projections, int(num_heads), param_dtype, **settings)
+    heads = int(num_heads), d_model // int(num_heads)
+    for name, matrix, bias in zip(("query", "key", "value"), matrices, biases, strict=False):
+        params |= Kernel(name, matrix.shape[1:], heads).params(matrix, bias)
+    params |= Kernel("out", heads, (d_model,)).params(matrices[3], biases[3])
+    settings |= {"num_heads": heads[0], "num_kv_heads": heads[0], "d_k": heads[1]}
+    return build(MultiHeadAttention, params, param_dtype, **settings)
 
 
 def _check_names(names: set[str]) -> None:

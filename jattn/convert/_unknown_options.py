@@ -19,14 +19,16 @@ NEUTRAL |= {"position_embedding_type": "absolute", "pruned_heads": {}, "per_laye
 # A key that matches _HARMLESS never is.
 _ATTENTION = """[a-z]*(attn|attention) m?rope nope rotary yarn ntk logn alibi window sliding swa
     causal bidirect q?kv qk [qkv]_ query softmax soft_?cap sink mup quantiz compression lora peft
-    layer_type"""
+    layer_type mla kda dsa indexer ^index_"""
 _AMBIGUOUS = "head pos(?!t) relative mask scal multiplier spars chunk local global key clip cap"
 _OTHER_PARTS = """embedding token vocab logit lm_ classif mlp ffn feed_forward moe expert router
-    residual conv feat time channel pred outputs loss step ^linear_"""
+    residual conv feat time channel pred outputs loss step ^linear_ route mamba ssm altup vision
+    audio image video projector scale_emb scale_depth"""
 _HARMLESS = """dropout pdrop version$ token_id ^pooler ^max_(source_|target_)?position n_positions
     original_max_position output_attentions add_cross_attention cross_attention_hidden_size flash
     reorder_and_upcast attn_implementation max_window_layers final_logit sinusoidal_pos_embds
-    ^alignment_heads ^guidance_scale ^prefill_chunk_size ^keys_to_ignore"""
+    ^alignment_heads ^guidance_scale ^prefill_chunk_size ^keys_to_ignore ^mlp_layer_types mtp
+    ^first_k_dense ^activation_sparsity ^top_k_"""
 
 
 def may_concern_attention(key: str) -> bool:

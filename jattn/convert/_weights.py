@@ -3,11 +3,13 @@
 import dataclasses
 import re
 
+import jax.numpy as jnp
 import numpy as np
 
 from jattn.convert._checkpoint import Checkpoint
 from jattn.convert._config import shorten
-from jattn.convert._layer import check_weight
+
+DEQUANTIZE = "Use the model's BF16 release, or dequantize it and save it again."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,13 +42,22 @@ class Weights:
         self.checkpoint.fetch(prefix := prefixes.pop())
         return dataclasses.replace(self, prefix=prefix)
 
-    def spelling(self, spellings: str) -> str:
-        """Which of the names in "a|b" this checkpoint uses for a projection."""
-        names, files = spellings.split("|"), self.checkpoint.files
-        return next((name for name in names if f"{self.prefix}{name}.weight" in files), names[0])
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint.files
 
-    def take(self, name: str, *shape: int) -> np.ndarray:
+    def spelling(self, spellings: str, suffix: str = ".weight") -> str:
+        """Which of the names in "a|b" this checkpoint uses."""
+        names = spellings.split("|")
+        return next((name for name in names if self.has(name + suffix)), names[0])
+
+    def take(self, name: str, *shape: int | None) -> np.ndarray:
+        """The tensor, which must have this shape. None allows any size."""
         name = self.prefix + name
+        if scales := [each for each in self._names() if each.startswith(f"{name}_scale")]:
+            raise ValueError(
+                f"Weight {shorten(name)} is quantized, as FP8 weights are: it needs the scales in "
+                f"{shorten(scales[0])}. {DEQUANTIZE}"
+            )
         if name not in self.checkpoint.files:
             raise ValueError(
                 f"The checkpoint has no weight {shorten(name)}, which its config.json calls for. "
@@ -66,3 +77,15 @@ class Weights:
 
     def _names(self) -> list[str]:
         return sorted(name for name in self.checkpoint.files if name.startswith(self.prefix))
+
+
+def check_weight(name: str, weight: np.ndarray, shape: tuple[int | None, ...]) -> np.ndarray:
+    if not jnp.issubdtype(weight.dtype, jnp.floating):
+        raise TypeError(f"Weight {name!r} must be floating, got {weight.dtype}. Dequantize it.")
+    sizes = zip(shape, weight.shape, strict=False)
+    if weight.ndim != len(shape) or any(wanted not in (None, size) for wanted, size in sizes):
+        raise ValueError(
+            f"Weight {name!r} has shape {weight.shape}, but the layer's sizes call for {shape}. "
+            "Check that the weights and their configuration belong to the same model."
+        )
+    return weight

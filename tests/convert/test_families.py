@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jattn import convert, masks
-from jattn.convert._pretrained import FAMILIES, WRAPPERS
+from jattn.convert._families import FAMILIES, WRAPPERS
 from jattn.rope import LinearScaling, Llama3Scaling, Rope, YarnScaling
 from tests.support import pages
 from tests.support.checkpoints import (
@@ -131,7 +131,7 @@ def test_the_manual_lists_every_family_with_its_parts():
 
 def test_the_manuals_new_family_works(tmp_path, monkeypatch):
     page = (pages.ROOT / "docs" / "checkpoints.md").read_text()
-    namespace = vars(convert._decoders) | {"DECODER": {}}
+    namespace = vars(convert._families.llama) | {"DECODER": {}}
     exec(re.search(r"```py\n(DECODER.*?)```", page, re.DOTALL)[1], namespace)
     ((name, family),) = namespace["DECODER"].items()
     monkeypatch.setitem(FAMILIES, name, {"decoder": family})

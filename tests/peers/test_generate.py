@@ -1,5 +1,7 @@
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,3 +55,12 @@ def test_the_command_needs_no_pytorch():
     script = "import sys; sys.modules['torch'] = None; from examples.generate import main; main()"
     command = [sys.executable, "-c", script, "--steps", "2", "The capital of France is"]
     assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_the_tiny_qwen3_5_example(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(folder := Path(example.__file__).parent)
+    runpy.run_path(str(folder / "tiny_qwen3_5.py"), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].split() == ["layers:", *["LinearAttention"] * 3, "MultiHeadAttention"]
+    assert len({line.partition("->")[2] for line in lines[1:4]}) == 3
+    assert lines[-1] == "These are transformers' own tokens."

@@ -1,14 +1,12 @@
 """Runs a model in transformers, and a converted layer on what the same layer was given there."""
 
-import dataclasses
 import re
 
 import jax
 import numpy as np
 import torch
 
-from jattn import KVCache, masks, positions
-from jattn.rope import LongRopeScaling
+from jattn import masks, positions
 
 TOLERANCE = 5e-6  # times the largest output
 LENGTH = 150  # beyond T5's last bucket
@@ -16,6 +14,7 @@ _BATCH = 3
 
 # The last part of the name of each family's projections, in transformers.
 _QUERY = "q_proj|q|query|q_lin|c_attn|qkv_proj|query_key_value|Wqkv"
+_QUERY += "|q_gate_proj|q_a_proj|in_proj_qkv|in_proj_qkvz"
 _KEY = "k_proj|k"
 _OUT = "o_proj|out_proj|o|dense|out_lin|c_proj|Wo"
 
@@ -38,7 +37,7 @@ def _tower(model, part):
     towers = {"text": ["text_model", "language_model"], "vision": ["vision_model", "vision_tower"]}
     for name in towers.get(part, []):
         model = getattr(model, name, model)
-    if model.config.model_type in ("t5", "bart", "whisper"):
+    if model.config.is_encoder_decoder:
         return model, model.encoder if part == "encoder" else model.decoder
     return model, model
 
@@ -55,7 +54,7 @@ def _inputs(model, rotary):
         return {"input_values": normal(4000 if len(config.conv_dim) > 1 else 60)}
     ids = torch.tensor(rng.integers(3, config.vocab_size, size=(_BATCH, LENGTH)))
     valid = torch.tensor(padding(LENGTH)).long()
-    if config.model_type in ("t5", "bart", "whisper"):
+    if config.is_encoder_decoder:
         short = torch.tensor(padding(40)).long()
         inputs = {"decoder_input_ids": ids[:, :40], "decoder_attention_mask": short}
         if config.model_type != "whisper":
@@ -64,7 +63,7 @@ def _inputs(model, rotary):
         return inputs | {"input_features": normal(config.num_mel_bins, frames)}
     inputs = {"input_ids": ids, "attention_mask": valid}
     if rotary:
-        axes = config.model_type == "qwen2_vl_text"
+        axes = re.search("_vl_|qwen3_5", config.model_type)
         where = torch.tensor(_positions(axes)).long()
         inputs["position_ids"] = where.permute(2, 0, 1) if axes else where
     return inputs
@@ -77,10 +76,14 @@ def _pad_keys(module, args, kwargs):
     return args[:1], kwargs | {"attention_mask": bias[:, None, None]}
 
 
-def observe(model, part, layer, rotary):
-    """The layer's input "x", its keys' input "context" if they have one, and its output "y"."""
-    model, stack = _tower(model.eval(), part)
-    inputs, seen, hooks = _inputs(model, rotary), {}, []
+def observe(model, part, layer, rotary, **inputs):
+    """The layer's input "x", its keys' input "context" if they have one, and its output "y".
+
+    Any `inputs` go to the whole model. By default, the part runs on inputs of its own.
+    """
+    tower, stack = _tower(model.eval(), part)
+    model, inputs = (model, inputs) if inputs else (tower, _inputs(tower, rotary))
+    seen, hooks = {}, []
     in_layer = {
         name: module
         for name, module in stack.named_modules()
@@ -102,7 +105,7 @@ def observe(model, part, layer, rotary):
         attention = in_layer[query.rpartition(".")[0]]
         hooks.append(attention.register_forward_pre_hook(_pad_keys, with_kwargs=True))
     with torch.no_grad():
-        model(**inputs)
+        model(**inputs, **{"use_cache": False} if "input_ids" in inputs else {})
     for hook in hooks:
         hook.remove()
     return seen
@@ -112,42 +115,55 @@ def error(out, expected):
     return np.abs(np.asarray(out) - expected).max() / np.abs(expected).max()
 
 
+def has_rope(converted):
+    return getattr(converted.module, "rope", None) is not None
+
+
 def _where(converted):
-    rope = converted.module.rope
-    return _positions(rope.sections) if rope else None
+    if has_rope(converted):
+        return _positions(converted.module.rope.sections)
+    if getattr(converted.module, "query_scale", None):  # transformers' Llama 4 counts the padding
+        return np.tile(np.arange(LENGTH), (_BATCH, 1))
+    return None
 
 
-def full_pass_error(converted, seen):
+def full_pass_error(converted, seen, owner=None):
+    """`owner` is the layer that lends its keys or its choice of them, and that layer's input."""
     x, context = seen["x"], seen.get("context")
     keys = masks.padding(padding((x if context is None else context).shape[1]))
-    out = converted(x, context, mask=keys, positions=_where(converted))
+    options = {"mask": keys, "positions": _where(converted)}
+    if converted.kv_from is not None:
+        context = owner[0].project_context(owner[1], positions=options["positions"])
+    if converted.selection_from is not None:
+        _, options["selected"] = owner[0](owner[1], return_selected=True, **options)
+    out = converted(x, **options) if context is None else converted(x, context, **options)
     real = padding(x.shape[1])
     return error(np.asarray(out)[real], seen["y"][real])
 
 
-def decoding_error(converted, seen):
-    """Each example's real tokens in chunks, which end at other places in each."""
-    rope = converted.module.rope
-    if rope and isinstance(rope.scaling, LongRopeScaling):  # a cache needs one set of frequencies
-        fixed = dataclasses.replace(rope.scaling, long=rope.scaling.original_length < LENGTH)
-        module = converted.module.clone(rope=dataclasses.replace(rope, scaling=fixed))
-        converted = converted.replace(module=module)
-    valid = padding(seen["x"].shape[1])
-    order = np.argsort(~valid, axis=1, kind="stable")
-    x, y, where = (
-        each if each is None else each[np.arange(_BATCH)[:, None], order]
-        for each in (seen["x"], seen["y"], _where(converted))
-    )
-    _, kv_heads, d_k = converted.variables["params"]["key"]["kernel"].shape
-    cache = KVCache.create(batch=_BATCH, capacity=x.shape[1], num_kv_heads=kv_heads, d_k=d_k)
-    outputs, size = [], x.shape[1] // 5
-    for start in range(0, x.shape[1], size):
-        chunk, counts = slice(start, start + size), np.clip(valid.sum(1) - start, 0, size)
-        at = None if where is None else where[:, chunk]
-        out, cache = converted(x[:, chunk], cache, counts, positions=at, method="decode")
-        outputs.append(out)
-    real = np.sort(valid, axis=1)[:, ::-1]
-    return error(np.concatenate(outputs, 1)[real], y[real])
+def decoding_error(converted, seen, owner=None):
+    """Each example's real tokens as a prompt, a token and a chunk, of other lengths in each."""
+    valid, where = padding(seen["x"].shape[1]), _where(converted)
+    order, total = np.argsort(~valid, axis=1, kind="stable"), valid.sum(1)
+    cache = converted.kv_from is None and converted.init_cache(batch=_BATCH, capacity=len(valid.T))
+    owners = owner and owner[0].init_cache(batch=_BATCH, capacity=len(valid.T))
+    start, prompt, outputs, expected = 0 * total, 2 * total // 3, [], []
+    for counts in (prompt, 1 + 0 * total, total - prompt - 1):
+        steps = np.arange(1 if counts.max() == 1 else prompt.max())  # two shapes to compile
+        tokens = np.take_along_axis(order, np.minimum(start[:, None] + steps, len(valid.T) - 1), 1)
+        tokens = np.arange(_BATCH)[:, None], tokens
+        options = {"positions": None if where is None else where[tokens]}
+        if converted.kv_from is not None:
+            cache = owners = owner[0].decode(owner[1][tokens], owners, counts, **options)[1]
+        if converted.selection_from is not None:
+            _, owners, options["selected"] = owner[0].decode(
+                owner[1][tokens], owners, counts, return_selected=True, **options
+            )
+        out, cache = converted.decode(seen["x"][tokens], cache, counts, **options)
+        real, start = steps < counts[:, None], start + counts
+        outputs.append(np.asarray(out)[real])
+        expected.append(seen["y"][tokens][real])
+    return error(np.concatenate(outputs), np.concatenate(expected))
 
 
 def assert_same(one, other):

@@ -16,6 +16,7 @@ TEXT["bert"] = TEXT["roberta"] = TEXT["xlm-roberta"] = Family(
     keys={"attention_dropout": "attention_probs_dropout_prob"},
     causal=lambda config, layer: config.flag("is_decoder"),
 )
+TEXT["camembert"] = TEXT["electra"] = TEXT["ernie"] = TEXT["data2vec-text"] = TEXT["bert"]
 TEXT["mpnet"] = TEXT["bert"].replace(
     module="encoder.layer.{}.attention.attn",
     projections=separate("q k v o"),
@@ -76,6 +77,7 @@ PARTS["bart"] = {
     "decoder": _bart("decoder", "self_attn").replace(causal=always(True)),
     "cross": _bart("decoder", "encoder_attn").replace(cross=True),
 }
+PARTS["mbart"] = PARTS["marian"] = PARTS["pegasus"] = PARTS["bart"]
 PARTS["whisper"] = {part: each.replace(biases="qvo") for part, each in PARTS["bart"].items()}
 
 _T5_ENCODER = Family(
