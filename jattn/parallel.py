@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
+from jattn._backends import tiled
 from jattn._backends.vendor.kernel import VendorKernel
 from jattn._core.checks import check_keywords
 from jattn._core.qwix import without_qwix
@@ -114,7 +115,7 @@ def _attend(
         if (grid.kv_heads * copies) % devices(heads + seq) == 0:
             heads, seq = heads + seq, ()  # it needs whole sequences, so trade them for heads
         elif backend.loops is not None:
-            backend = choice.BACKENDS["tiled"]
+            backend = tiled.BACKEND
         else:
             raise ValueError(
                 f"backend={backend.name!r} needs whole sequences on each device, so the key/value "

@@ -66,9 +66,11 @@ def wide_tiles(call, platform):
 
 # Tiny tiles put many edges into small inputs: one head at a time as on a CPU, and all at once as
 # on an accelerator.
-choice.BACKENDS["small-tiles"] = Tiled(small_tiles)
-choice.BACKENDS["wide-tiles"] = Tiled(wide_tiles)
-choice.BACKENDS["one-tile"] = Tiled(lambda call, platform: call.shape)  # as auto runs small calls
+choice.BACKENDS["small-tiles"] = lambda: Tiled(small_tiles)
+choice.BACKENDS["wide-tiles"] = lambda: Tiled(wide_tiles)
+choice.BACKENDS["one-tile"] = lambda: Tiled(
+    lambda call, platform: call.shape
+)  # as auto runs small calls
 
 
 @pytest.fixture(params=["reference", "small-tiles", "wide-tiles", "native"])

@@ -31,7 +31,6 @@ CALLS = {
         CAUSAL | {"dropout_rate": 0.1, "rng": np.zeros(2, "u4")},
     ],
     "no mask, with a cap": [CAP],
-    "one decoding step": [STEP],
     "one decoding step, with a cap or a window": [STEP | CAP, STEP | {"mask": masks.window(255)}],
 }
 

@@ -1,5 +1,6 @@
 """The step functions, written for one sequence and vmapped over the batch."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,10 +9,21 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jattn._core.grid import map_axes
 from jattn._core.nan import add_nan, nan_of_readers, with_nan_rows, zero_or_nan
-from jattn._engine.call import CHECKPOINT_NAME, Call, Output
+from jattn._engine.call import CHECKPOINT_NAME, FEW_QUERIES, Call, Output
 from jattn._engine.device import Device
+from jattn._engine.loops.visit import ACCELERATOR_SCORES
+from jattn._engine.plan.key_list import has_selected
 from jattn._engine.rows import log_denominator
 from jattn.functional import masked_softmax
+from jattn.masks._kinds import depends_on_position
+
+# On a CPU, building all scores at once beats the loop over tiles only while they stay in the
+# cache, and while there is too little to skip. On an accelerator it wins for as long as they fit,
+# unless there is much to skip.
+CPU_SCORE_BYTES = 4 * 2**20
+MOST_KEYS = 512
+ACCELERATOR_SCORE_BYTES = 4 * ACCELERATOR_SCORES
+ACCELERATOR_SKIPPING_BYTES = 32 * 2**20
 
 
 class Steps(NamedTuple):
@@ -22,6 +34,29 @@ class Steps(NamedTuple):
 
 
 def refusal(call: Call, device: Device) -> None:
+    return None
+
+
+def drawback(call: Call, device: Device) -> str | None:
+    return too_large_at_once(call, device.platform)
+
+
+def too_large_at_once(call: Call, platform: str) -> str | None:
+    if call.keys.is_quantized:
+        return "it would turn a whole int8 cache into floats"
+    if call.keys.is_indirect or call.key_list is not None or has_selected(call):
+        return "it would gather whole sequences, or read keys that are not selected"
+    size = math.prod(call.shape) * call.dtype.itemsize
+    if platform != "cpu" and call.mask is not None:
+        if call.shape[-2] <= FEW_QUERIES and call.shape[-1] > MOST_KEYS:
+            return "it would read the empty part of a cache too"
+        if size > ACCELERATOR_SKIPPING_BYTES and depends_on_position(call.mask):
+            return f"it skips nothing, and its scores would take {size / 2**20:,.1f} MiB"
+    budget = CPU_SCORE_BYTES if platform == "cpu" else ACCELERATOR_SCORE_BYTES
+    if size > budget:
+        return f"its scores would take {size / 2**20:,.1f} MiB, and auto allows {budget >> 20}"
+    if platform == "cpu" and call.shape[-1] > MOST_KEYS:
+        return f"it skips nothing, and auto gives it at most {MOST_KEYS} keys"
     return None
 
 

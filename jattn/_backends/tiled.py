@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from jattn._backends.reference import too_large_at_once
 from jattn._core.checks import Shape
 from jattn._engine.call import FEW_QUERIES, Call
 from jattn._engine.loops.online import Tiled
 from jattn._engine.loops.visit import ACCELERATOR_SCORES, STRIPS, suits_strips
+from jattn._engine.primitive.kernel import Kernel
 from jattn.masks._normal_form import sort_terms
 
 _CPU_SIDE = 512  # a float32 tile of 512 x 512 scores stays in the second-level cache
@@ -91,4 +93,14 @@ def _even_split(length: int, side: int) -> int:
     return min(length, 16 * math.ceil(length / math.ceil(length / side) / 16))
 
 
+def with_kernel(kernel: Kernel) -> Tiled:
+    return Tiled(tile_for, (kernel,), falls_back=False)
+
+
+def _one_tile_if_small(call: Call, platform: str) -> Shape:
+    return tile_for(call, platform) if too_large_at_once(call, platform) else call.shape
+
+
 BACKEND = Tiled(tile_for)
+# `reference` as `auto` runs it. The tile is chosen at lowering, when `vmap`'s axes show.
+ALL_AT_ONCE = Tiled(_one_tile_if_small)

@@ -38,7 +38,10 @@ def describe() -> Row:
     found = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
     device = jax.devices()[0]
     # Our own GPU kernel goes last: if it hangs the card, the other results are already in.
-    backends = [name for name in choice.names() if name not in ("reference", "mosaic")] + ["mosaic"]
+    backends = [
+        *(x for x in reversed(choice.BACKENDS) if x not in ("reference", "mosaic")),
+        "mosaic",
+    ]
     timed = cases.timed(_on_cpu())
     some = next(iter(timed.values()))
     machine = {

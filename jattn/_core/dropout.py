@@ -22,15 +22,19 @@ class Dropout(struct.PyTreeNode):
         rows = (*grid.batch, grid.kv_heads, grid.group, grid.q_len, 1)
         return cls(jax.random.bits(rng, (*rows, 2), jnp.uint32), rate)
 
+    def factor(self, positions: Positions) -> Array:
+        """What a weight is multiplied by."""
+        return self.apply(jnp.float32(1), positions)
+
     def apply(self, weights: Array, positions: Positions) -> Array:
-        bits = _mix(
-            _mix(self.seeds[..., 0] + positions.key.astype(jnp.uint32)) ^ self.seeds[..., 1]
-        )
+        bits = jattn_murmur(self.seeds[..., 0] + positions.key.astype(jnp.uint32))
+        bits = jattn_murmur(bits ^ self.seeds[..., 1])
         keep = bits >= np.uint32(self.rate * 2**32)
         return jnp.where(keep, weights / (1 - self.rate), 0)
 
 
-def _mix(x: Array) -> Array:
+@jax.jit  # so that a trace shows it by name, and a kernel can run it as one operation
+def jattn_murmur(x: Array) -> Array:
     """A bijection in which every bit affects every other. The constants are MurmurHash3's."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

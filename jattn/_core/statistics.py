@@ -64,7 +64,8 @@ def from_weights(scores: Array, weights: Array, request: Request) -> Statistics:
     """The textbook version. Both arrays are [..., q_len, k_len], and a masked score is -inf."""
     weights = jnp.where(scores == -jnp.inf, 0, weights)  # even in a row with a NaN
     leading = [(0, 0)] * (scores.ndim - 1)
-    enough = jnp.pad(scores, [*leading, (0, request.top)], constant_values=-jnp.inf)
+    ranked = jnp.where(jnp.isnan(scores), jnp.inf, scores)  # top_k would go by a NaN's sign
+    enough = jnp.pad(ranked, [*leading, (0, request.top)], constant_values=-jnp.inf)
     best, keys = lax.top_k(enough, request.top)
     top_weights = jnp.take_along_axis(weights, keys, -1, mode="fill", fill_value=0)
 

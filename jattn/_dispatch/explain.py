@@ -20,6 +20,7 @@ from jattn._dispatch.options import KEYWORDS, Options, as_qkv, length_of, querie
 from jattn._engine.call import Backend, Call
 from jattn._engine.device import Device, target
 from jattn._engine.keys import Keys
+from jattn._engine.loops.online import Tiled
 from jattn._engine.plan.runs import EMPTY
 from jattn._engine.plan.search import searched_plan
 from jattn._engine.primitive.kernel import kernel_calls
@@ -124,15 +125,18 @@ def _backward(
     given = [each for each in fields if jax.tree.leaves(getattr(call, each))]
     if isinstance(backend, VendorKernel):
         return backend.backward([each for each in given if each != "score_mod"], call, device)
-    if name not in choice.KERNELS:
-        return dict.fromkeys(given, name)
-    kernel, found = choice.KERNELS[name](), dict.fromkeys(given, name)
+    found, kernels = (
+        dict.fromkeys(given, name),
+        backend.kernels if isinstance(backend, Tiled) else (),
+    )
+    if not kernels or kernels[0].name != name:
+        return found
     for part, field in itertools.product(kernel_calls(call), given):
         leaves = enumerate(zip(part.leaf_names(), jax.tree.leaves(part), strict=True))
         floats = [
             i for i, (of, x) in leaves if of == field and jnp.issubdtype(x.dtype, jnp.floating)
         ]
-        if reason := kernel.backward_refusal(part, floats):
+        if reason := kernels[0].backward_refusal(part, floats):
             found[field] = "tiled"
             reasons.setdefault(f"{name} backward", reason)
     return found

@@ -10,14 +10,13 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jattn._backends import reference, tiled
-from jattn._backends.vendor.kernel import VendorKernel
 from jattn._core.checks import as_array, check_count
 from jattn._core.qwix import without_qwix
 from jattn._core.statistics import Request, Statistics, from_weights
 from jattn._dispatch import choice
 from jattn._dispatch.attention import attend, off_grid
 from jattn._dispatch.options import Options, grid_of, length_of, queries_of
-from jattn._engine.call import Backend, Call
+from jattn._engine.call import Call
 from jattn._engine.device import target
 from jattn._engine.keys import Keys
 from jattn._engine.loops.online import Tiled
@@ -79,7 +78,7 @@ def statistics(
 
 def statistics_of(q: Array, keys: Keys, options: Options, top: int, map_size: int) -> Statistics:
     """`statistics`, with the options already checked. Dropout among them has no effect."""
-    return _statistics(q, keys, options, *_checked_sizes(top, map_size))
+    return _run(q, keys, options, *_checked_sizes(top, map_size), attends=False)[1]
 
 
 def attend_with_statistics(
@@ -89,7 +88,7 @@ def attend_with_statistics(
 
     Here `backend` names what attends. If that has no pass for statistics, the loops do it.
     """
-    return _attend_with_statistics(q, keys, options, *_checked_sizes(top, map_size))
+    return _run(q, keys, options, *_checked_sizes(top, map_size), attends=True)
 
 
 def _checked_sizes(top: Any, map_size: Any) -> tuple[int, int]:
@@ -98,56 +97,33 @@ def _checked_sizes(top: Any, map_size: Any) -> tuple[int, int]:
     return int(top), int(map_size)
 
 
-@partial(jax.jit, static_argnames=("top", "map_size"))
-def _statistics(q: Array, keys: Keys, options: Options, top: int, map_size: int) -> Statistics:
-    q, keys, options = lax.stop_gradient((q, keys, options.replace(rng=None, return_lse=False)))
-    with shards.on_mesh_of((q, keys, options)):
-        call = options.on_grid(q, keys.replace(v=keys.k, v_scale=keys.k_scale))
-        request = Request.of(call.shape, top, map_size)
-        if 0 in call.shape:
-            return _nothing(call, request)
-        backend = _choose(options.backend, call)
-
-        def run(share: tuple[Call, Request]) -> Statistics:
-            call, request = share
-            if isinstance(backend, Tiled):
-                return from_rows(backend, call, backend.rows(weights_only(call)), request)
-            steps = reference.steps(call)
-            return from_weights(steps.masked_scores, steps.weights, request)
-
-        found = shards.on_shards(run, (call, request), call.positions.rank)
-        return _off_grid(found, call, request, options)
-
-
-@partial(jax.jit, static_argnames=("top", "map_size"))
-def _attend_with_statistics(
-    q: Array, keys: Keys, options: Options, top: int, map_size: int
+@partial(jax.jit, static_argnames=("top", "map_size", "attends"))
+def _run(
+    q: Array, keys: Keys, options: Options, top: int, map_size: int, attends: bool
 ) -> tuple[Any, Statistics]:
     with shards.on_mesh_of((q, keys, options)):
         call = options.on_grid(q, keys)
-        empty = 0 in (*call.shape, call.v.shape[-1])
-        backend = None if empty else choice.choose(options.backend, call, target(call)).backend
-        if not isinstance(backend, Tiled):  # it has no rows to start from
-            others = options.replace(backend="reference" if backend is reference else "auto")
-            return attend(q, keys, options), _statistics(q, keys, others, top, map_size)
+        request = Request.of(call.shape, top, map_size)
+        if 0 in call.shape:
+            return attend(q, keys, options) if attends else None, _nothing(call, request)
+        backend = choice.choose(options.backend, call, target(call), not attends).backend
+        # A vendor's kernel hides its rows, so the loops compute them again.
+        loops = backend if isinstance(backend, Tiled) else tiled.BACKEND
 
         def run(share: tuple[Call, Request]) -> tuple[Any, Statistics]:
             call, request = share
-            rows = backend.rows(call.replace(sinks=None, with_lse=False))
-            return finish(rows, call), from_rows(backend, call, rows, request)
+            if attends and backend is loops:
+                rows = loops.rows(call.replace(sinks=None, with_lse=False))
+                return finish(rows, call), from_rows(loops, call, rows, request)
+            output, call = backend.run(call) if attends else None, lax.stop_gradient(call)
+            if backend is reference:
+                steps = reference.steps(call)
+                return output, from_weights(steps.masked_scores, steps.weights, request)
+            return output, from_rows(loops, call, loops.rows(weights_only(call)), request)
 
-        request = Request.of(call.shape, top, map_size)
         output, found = shards.on_shards(run, (call, request), call.positions.rank)
-        return off_grid(output, call, q, options), _off_grid(found, call, request, options)
-
-
-def _choose(backend: choice.Backends, call: Call) -> Backend:
-    unable = [*choice.OPAQUE, *(x for x, make in choice.KERNELS.items() if not make().statistics)]
-    refused = dict.fromkeys(unable, "it has no pass for statistics")
-    chosen = choice.choose(backend, call, target(call), refused).backend
-    return (
-        tiled.BACKEND if isinstance(chosen, VendorKernel) else chosen
-    )  # which `auto` may have taken
+        output = off_grid(output, call, q, options) if attends else None
+        return output, _off_grid(found, call, request, options)
 
 
 def _off_grid(found: Statistics, call: Call, request: Request, options: Options) -> Statistics:

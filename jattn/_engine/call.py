@@ -59,15 +59,15 @@ class Call(struct.PyTreeNode):
     q: Array
     keys: Keys
     positions: Positions
-    mask: Mask | None
-    bias: Array | None
-    score_mod: ScoreMod | None
-    sinks: Array | None
-    dropout: Dropout | None
-    scale: float = struct.field(pytree_node=False)
-    precision: PrecisionLike = struct.field(pytree_node=False)
+    mask: Mask | None = None
+    bias: Array | None = None
+    score_mod: ScoreMod | None = None
+    sinks: Array | None = None
+    dropout: Dropout | None = None
+    scale: float = struct.field(pytree_node=False, default=1.0)
+    precision: PrecisionLike = struct.field(pytree_node=False, default=None)
     # The whole call's (q_len, k_len), if key i stands at position i.
-    in_order_at: Shape | None = struct.field(pytree_node=False)
+    in_order_at: Shape | None = struct.field(pytree_node=False, default=None)
     with_lse: bool = struct.field(
         pytree_node=False, default=False, metadata={"public_name": "return_lse"}
     )
@@ -234,6 +234,9 @@ class Call(struct.PyTreeNode):
 class Backend(Protocol):
     def refusal(self, call: Call, device: Device) -> str | None:
         """Why it cannot take the call, judged from shapes, types and static options alone."""
+
+    def drawback(self, call: Call, device: Device) -> str | None:
+        """Why `auto` does without it on a call that it takes."""
 
     def run(self, call: Call) -> Output: ...
 

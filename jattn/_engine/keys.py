@@ -94,14 +94,18 @@ class Keys(struct.PyTreeNode):
 
     def gathered(self) -> "Keys":
         """On the grid: with a copy of each example's keys, in place of pages and entries."""
-        keys, entry, table = self.replace(entry=None, page_table=None), self.entry, self.page_table
-        if entry is not None:
-            take = map_axes(lambda x, index: x[:, :, :, :, index.squeeze()], entry.ndim - 4)
-            keys = keys.map_stored(lambda x: take(x, entry))
-        if table is not None:
-            gather = map_axes(lambda x, pages: lax.collapse(x[0][pages[0]], 0, 2), table.ndim - 2)
-            keys = keys.map_stored(lambda pool: gather(pool, table))
-        return keys
+        if (index := self.entry if self.page_table is None else self.page_table) is None:
+            return self
+
+        def take(x: Array, entry: Array | None, table: Array | None) -> Array:
+            within = () if entry is None else (entry.squeeze(),)
+            if table is None:
+                return x[:, :, :, :, *within]
+            return lax.collapse(x[:, :, :, 0, *within, table.ravel()], 3, 5)
+
+        each = map_axes(take, index.ndim - 4 - self.is_paged)
+        copies = self.map_stored(lambda x: each(x, self.entry, self.page_table))
+        return copies.replace(entry=None, page_table=None)
 
     def split_finite(self, rank: int, *names: str) -> tuple["Keys", Array]:
         """On the grid: `split_finite` of the named arrays, or of all, with one flag per key."""

@@ -10,8 +10,6 @@ from jattn._dispatch.attention import attend
 from jattn._dispatch.options import Options
 from jattn._engine.keys import Keys
 from tests.support import oracle
-from tests.support.mosaic import as_mosaic_takes_it, has_hopper
-from tests.support.mosaic import check as check_mosaic
 from tests.support.problems import Problem
 
 FOR_ALL = {
@@ -50,16 +48,6 @@ def test_matches_the_oracle(backend, name):
                 problem.run(problem.arrays, backend=backend)
         else:
             problem.check(problem.poisoned(), backend=backend)
-
-
-@pytest.mark.parametrize("q_len", [11, 150])  # for its decoding kernel, and its forward one
-@pytest.mark.parametrize("name", FOR_ALL)
-def test_mosaic_matches_the_oracle(name, q_len):
-    if not has_hopper():
-        pytest.skip("it needs a Hopper GPU")
-    with jax.default_matmul_precision("default"):
-        sizes = {"q_len": q_len, "k_len": q_len + 6}
-        check_mosaic(Problem(**sizes | as_mosaic_takes_it(FOR_ALL[name])))
 
 
 @pytest.mark.parametrize("backend", ["tiled", "auto"])

@@ -303,17 +303,36 @@ def test_a_clean_cache_is_decoded_by_the_kernel_alone(monkeypatch):
 
 
 @pytest.mark.usefixtures("cudnn_lowering")
-@pytest.mark.parametrize(
-    ("kind", "layer", "reason"),
-    [({"batch": (3, 2)}, 1, "every layer"), ({"batch": 2, "window": 5}, None, "only causal")],
-)
-def test_it_refuses_a_step_on_a_stacked_or_rolling_cache(kind, layer, reason):
+def test_it_refuses_a_step_on_a_rolling_cache():
     def step(q):
-        cache = jattn.KVCache.create(**kind, capacity=12, num_kv_heads=4, d_k=8, dtype=q.dtype)
-        return jattn.decode(q, q, q, cache, layer=layer, backend="cudnn")
+        sizes = {"capacity": 12, "num_kv_heads": 4, "d_k": 8, "dtype": q.dtype}
+        cache = jattn.KVCache.create(batch=2, window=5, **sizes)
+        return jattn.decode(q, q, q, cache, backend="cudnn")
 
-    with pytest.raises(ValueError, match=reason):
+    with pytest.raises(ValueError, match="only causal"):
         jax.eval_shape(step, Q[:, :, :1])
+
+
+@pytest.mark.usefixtures("cudnn_lowering")
+@pytest.mark.parametrize(
+    ("gpu", "width", "taken"),
+    [
+        *(("L4", 128, False), ("5090", 128, False), ("A100", 128, True)),
+        *(("B200", 128, True), ("B200", 256, False), ("H100", 256, True)),
+    ],
+)
+def test_auto_decodes_only_where_nvidia_does(gpu, width, taken):
+    q, k = (jax.ShapeDtypeStruct((2, 4, n, width), jnp.bfloat16) for n in (1, 900))
+    with gpus.pretend(gpu):
+        assert (jattn.explain(q, k, k, mask=masks.lengths(5)).backend == "cudnn") == taken
+
+
+@pytest.mark.usefixtures("cudnn_lowering")
+def test_wide_heads_with_a_mask_array_get_their_gradients_from_the_loops():
+    q = jax.ShapeDtypeStruct((2, 4, 10, 256), jnp.bfloat16)
+    with gpus.pretend("H100"):
+        plan = jattn.explain(q, q, q, mask=np.tri(10, dtype=bool))
+    assert (plan.backend, plan.backward["q"]) == ("cudnn", "tiled")
 
 
 @pytest.mark.usefixtures("cudnn_lowering")

@@ -60,7 +60,7 @@ def without_chex():
         ({"dropout_rate": 0.5}, ValueError, "rng="),
         ({"dropout_rate": 0.5, "rng": 0}, TypeError, "jax.random.key"),
         ({"precision": "best"}, ValueError, "highest"),
-        ({"backend": "flash"}, ValueError, "'auto', 'reference', 'tiled'"),
+        ({"backend": "flash"}, ValueError, "'auto', .*'reference', 'tiled'"),
         ({"backend": "cudnn"}, ValueError, "cannot take this call"),
     ],
 )

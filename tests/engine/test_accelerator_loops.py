@@ -29,7 +29,7 @@ def as_on_a_gpu(monkeypatch):
 
     def backend(*tile):
         choose = (lambda call, _: (*call.shape[:-2], *tile)) if tile else tiled.tile_for
-        monkeypatch.setitem(choice.BACKENDS, f"gpu{tile}", Tiled(choose))
+        monkeypatch.setitem(choice.BACKENDS, f"gpu{tile}", lambda: Tiled(choose))
         return f"gpu{tile}"
 
     return backend

@@ -20,7 +20,7 @@ from tests.support.problems import Problem, normal
 Q, K, V = normal(0, 4, 7, 6), normal(1, 2, 9, 6), normal(2, 2, 9, 3)
 H100, TPU = Device("cuda", "NVIDIA H100 80GB HBM3", 9.0), Device("tpu", "TPU v5 lite")
 DEVICES = {"native": Device("cpu", "cpu"), "cudnn": H100, "mosaic": H100, "splash": TPU}
-ALL_KERNELS = [name for name in DEVICES if name in choice.BACKENDS | choice.KERNELS]
+ALL_KERNELS = [name for name in DEVICES if name in choice.BACKENDS]
 
 
 @pytest.fixture
@@ -60,8 +60,8 @@ def test_it_inherits_every_transformation(toy, transform, passes):
 
 
 def test_the_platform_picks_the_kernel_at_lowering(monkeypatch):
-    monkeypatch.setattr(choice, "AUTO", ("toy", "tiled"))
-    with toy_kernel.registered("cuda") as passes:
+    with toy_kernel.registered("cuda") as passes, monkeypatch.context() as patch:
+        patch.setattr(choice, "BACKENDS", {x: choice.BACKENDS[x] for x in ("toy", "tiled")})
         traced = jax.jit(gradient(attend("auto"))).trace(Q)
         traced.lower(lowering_platforms=("cpu",))
         assert not passes
@@ -71,8 +71,9 @@ def test_the_platform_picks_the_kernel_at_lowering(monkeypatch):
             attend("toy")(Q)
 
 
-def test_auto_leaves_a_new_kernel_alone(toy):
-    assert "real hardware" in jattn.explain(Q, K, V).reasons["toy"]
+def test_auto_leaves_a_kernel_alone_that_has_not_passed_on_hardware():
+    call = jax.eval_shape(Options.of((7,)).on_grid, Q, Keys(Q, Q))
+    assert "real hardware" in choice.BACKENDS["mosaic"]().drawback(call, H100)
 
 
 def test_explain_says_what_runs_backward(toy):

@@ -135,9 +135,11 @@ class InHalf:
     def refusal(self, call, device):
         return None
 
+    drawback = refusal
+
     def run(self, call):
         if call.q.dtype == jnp.float32:
-            call = call.replace(**{x: getattr(call, x).astype(jnp.float16) for x in "qkv"})
+            call = call.with_arrays(**{x: getattr(call, x).astype(jnp.float16) for x in "qkv"})
         return choice.run("mosaic", call)
 
 
@@ -158,13 +160,13 @@ class InHalf:
 def test_edge_case(test, monkeypatch):
     assert_close = oracle.assert_close
     monkeypatch.setattr(oracle, "assert_close", lambda a, b, *_: assert_close(a, b, np.float16))
-    monkeypatch.setitem(choice.BACKENDS, "mosaic in half", InHalf())
+    monkeypatch.setitem(choice.BACKENDS, "mosaic in half", InHalf)
     test("mosaic in half")
 
 
 @pytest.mark.parametrize("sizes", [(2, 3, 0), (2, 0, 3), (0, 3, 3)])
 def test_nothing_there(sizes, monkeypatch):
-    monkeypatch.setitem(choice.BACKENDS, "mosaic in half", InHalf())
+    monkeypatch.setitem(choice.BACKENDS, "mosaic in half", InHalf)
     edge_cases.test_nothing_there("mosaic in half", *sizes)
 
 

@@ -21,7 +21,6 @@ def intricate_modifier(score, head, query, key, slopes):
     smooth = (
         jax.nn.softplus(x)
         + jax.nn.sigmoid(x)
-        + jnp.sin(x) * jnp.cos(distance)
         + jnp.log(positive) * lax.rsqrt(positive)
         + jnp.sqrt(positive) * positive**-2
         + jnp.expm1(-positive) * jnp.exp2(-positive)

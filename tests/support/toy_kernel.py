@@ -5,6 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 
+from jattn._backends import tiled
 from jattn._dispatch import choice
 from jattn._engine.primitive.kernel import Kernel, Takes
 from jattn._engine.rows import Rows
@@ -44,10 +45,10 @@ def registered(platform="cpu"):
 
     takes = Takes([jnp.float32], masks=[Window, Lengths], options=["bias"])
     kernel = Kernel("toy", platform, takes, lambda call: call.shape, forward, backward)
-    choice.KERNELS["toy"] = lambda: kernel
+    choice.BACKENDS["toy"] = lambda: tiled.with_kernel(kernel)
     jax.clear_caches()
     try:
         yield passes
     finally:
-        del choice.KERNELS["toy"]
+        del choice.BACKENDS["toy"]
         jax.clear_caches()

@@ -45,6 +45,7 @@ def make_kernel() -> Kernel:
         functools.partial(_backward, interpret),
         limits=lambda call, device: _unavailable(call, device, interpret) or _beyond(call),
         backward_limits=lambda call, wanted: _untranslatable(call, slope=True),
+        drawback=lambda call: "auto leaves it alone until it has passed on real hardware",
     )
 
 

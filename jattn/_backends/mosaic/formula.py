@@ -8,6 +8,7 @@ from jax import Array
 
 from jattn._backends.mosaic.operations import PARAMETERS, lacks
 from jattn._backends.mosaic.program import Instruction, Program
+from jattn._backends.splitter.derivatives import derivatives
 from jattn._backends.splitter.split import Splitter
 from jattn._backends.splitter.values import Unsupported, Value, evaluate, inputs_first
 from jattn._engine.call import Call
@@ -26,10 +27,8 @@ class Formula:
     """
 
     def __init__(self, call: Call, extras: dict[str, Array] | None = None, *, slope: bool = False):
-        self._leaves, tree = jax.tree.flatten((call, extras or {}))
-        splitter = Splitter(call.shape, lacks)
-        values = [splitter.array(i, x) for i, x in enumerate(self._leaves)]
-        arrays = jax.tree.unflatten(tree, values)
+        self._leaves, splitter = jax.tree.leaves((call, extras)), Splitter(call.shape, lacks)
+        arrays = splitter.arrays((call, extras or {}))
         one_score = functools.partial(_one_score, slope=slope)
         score = splitter.supplied("score", jnp.float32)
         self.results: dict[str, Value] = splitter.call(one_score, score, *arrays)
@@ -79,16 +78,13 @@ def _one_score(score: Array, call: Call, extras: dict[str, Array], slope: bool) 
     results, score = dict(extras), score * call.scale
     results["score"] = call.modified(score)
     if slope and call.score_mod is not None:
-        try:
-            results["slope"] = jax.grad(call.modified)(score)
-        except (NotImplementedError, TypeError, ValueError) as error:
-            raise Unsupported(f"a derivative that JAX cannot take ({error})") from error
+        results["slope"] = derivatives(call, score, jnp.ones_like(score), {})[0]
     if call.bias is None:
         # A score must end in a sum. A last product would fuse, unrounded, with subtracting the
         # peak, and a huge score would then miss its own peak. Adding 0 would be optimised away.
         results["score"] += 2.0**-100
-    if (mask := call.readable()) is not None:
-        results["allowed"] = mask.allows(call.positions)
+    if (allowed := call.allowed()) is not None:
+        results["allowed"] = allowed
     if call.dropout is not None:
-        results["keep"] = call.dropout.apply(jnp.ones((), score.dtype), call.positions)
+        results["keep"] = call.dropout.factor(call.positions)
     return results

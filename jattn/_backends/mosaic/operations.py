@@ -62,7 +62,7 @@ def _same(names: str, dtypes: Sequence[str], through: Any = operator.call) -> di
 
 OPERATIONS: dict[str, tuple[Callable[..., Array], Sequence[str]]] = {
     **_same("add sub mul div max min neg abs square clamp", _NUMBERS),
-    **_same("exp exp2 log tanh logistic sqrt rsqrt sin cos", _FLOATS),
+    **_same("exp exp2 log tanh logistic sqrt rsqrt", _FLOATS),
     **_same("rem", _INTEGERS),
     **_same("bitcast_convert_type", _NUMBERS),
     **_same("sign", ("float32", "int32")),

@@ -26,7 +26,7 @@ class Graph:
         self._ranges: list[tuple[int, int]] = []  # of each value, read as an int32
 
     def add(self, operation: str, *inputs: int, number: int = 0, tangent: bool = False) -> int:
-        node = self._fused(Node(operation, inputs, number))
+        node = Node(operation, inputs, number)
         if (known := self._indices.get(node, self._settled(node))) is not None:
             return known
         index = self._indices[node] = len(self.nodes)
@@ -74,27 +74,6 @@ class Graph:
                     (b, self.add("select", which, zero, cotangent)),
                 ]
         raise Unsupported("a derivative that is not linear")
-
-    def _fused(self, node: Node) -> Node:
-        """MurmurHash3's last step, which dropout takes twice for each score, is one operation."""
-        x = self._unshifted(node, 16)
-        for shift, factor in (13, 0xC2B2AE35), (16, 0x85EBCA6B):
-            match None if x is None else self.nodes[x]:
-                case "mul_i", (y, m), _ if self._equals(m, factor - 2**32):
-                    x = self._unshifted(self.nodes[y], shift)
-                case _:
-                    return node
-        return node if x is None else Node("murmur_u", (x,), 0)
-
-    def _unshifted(self, node: Node, shift: int) -> int | None:
-        """x, if the node is `x ^ x >> shift`."""
-        match node.operation, node.inputs, [self.nodes[value] for value in node.inputs]:
-            case "xor_i", (x, _), [_, ("right_u", (y, n), _)] if x == y and self._equals(n, shift):
-                return x
-        return None
-
-    def _equals(self, value: int, number: int) -> bool:
-        return self._ranges[value] == (number, number)
 
     # Indexing wraps and clamps indices that their user has mostly clipped already. Ranges show when
     # those steps change nothing.

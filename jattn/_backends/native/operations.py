@@ -39,6 +39,7 @@ _DIRECT = _table("""
     shift_left              -        left_i   left_i   -
     shift_right_logical     -        right_u  right_u  -
     shift_right_arithmetic  -        right_i  right_i  -
+    jattn_murmur            -        -        murmur_u -
 """)
 _FUNCTIONS = ("rem", "floor", "sqrt", "exp", "log", "tanh", "sin", "cos", "pow", "atan2")
 _DIRECT |= {name: {"f": f"{name}_f"} for name in _FUNCTIONS}

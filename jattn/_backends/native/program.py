@@ -15,10 +15,12 @@ from jax import Array
 from jattn._backends.native import operations
 from jattn._backends.native.assembler import TRANSPOSES, Operand, Program, Stages, assemble
 from jattn._backends.native.graph import Graph
+from jattn._backends.splitter.derivatives import derivatives
 from jattn._backends.splitter.distance import DistanceFinder
 from jattn._backends.splitter.split import Splitter
 from jattn._backends.splitter.values import Unsupported, Value, inputs_first
 from jattn._core.checks import Shape
+from jattn._core.dropout import jattn_murmur
 from jattn._core.functions.user_function import type_of
 from jattn._engine.call import FEW_QUERIES, Call
 from jattn.masks._kinds import And, FromFn, intersect
@@ -62,32 +64,6 @@ def _allowed(call: Call, key: Array) -> Array:
     return jnp.where(allowed, bits, 0)
 
 
-def _factor(call: Call) -> Array:
-    assert call.dropout is not None
-    return call.dropout.apply(jnp.float32(1), call.positions)
-
-
-def _derivatives(
-    call: Call, score: Array, d_score: Array, tangents: dict[int, Array]
-) -> tuple[Array, Array]:
-    """The gradient of the product, and how the modified score follows the leaves' tangents.
-
-    In reverse mode, a table's gradient would be a whole table for each score. So that derivative is
-    taken forward, and `Graph.pull_back` transposes it into additions to single entries.
-    """
-    leaves, tree = jax.tree.flatten(call)
-
-    def of_leaves(changed: dict[int, Array]) -> Array:
-        moved = [changed.get(i, x) for i, x in enumerate(leaves)]
-        return jax.tree.unflatten(tree, moved).modified(score)
-
-    try:
-        (d_product,) = jax.vjp(call.modified, score)[1](d_score)
-        return d_product, jax.linearize(of_leaves, {i: leaves[i] for i in tangents})[1](tangents)
-    except (NotImplementedError, TypeError, ValueError) as error:
-        raise Unsupported(f"a derivative that JAX cannot take ({error})") from error
-
-
 @functools.lru_cache(maxsize=256)
 def _translate(
     tree: Any, types: Any, differentiated: Differentiated | None, by_distance: bool, _: Any
@@ -96,7 +72,8 @@ def _translate(
     like = tree.unflatten(types)
     splitter, builder = Splitter(like.shape, operations.lacks), _GraphBuilder()
     splitter.has_query_blocks = like.key_list is not None
-    call = tree.unflatten([splitter.array(i, x) for i, x in enumerate(types)])
+    splitter.whole_calls = (jattn_murmur.__name__,)
+    call = splitter.arrays(like)
     if by_distance:
         positions = call.positions
         splitter.distances = DistanceFinder(positions.query, positions.key, like.known_offset)
@@ -111,7 +88,7 @@ def _translate(
     stages = Stages(
         stage(_allowed, key, needs=(call.mask, call.bias)),
         stage(Call.modified, score, needs=(call.score_mod, call.bias)),
-        stage(_factor, needs=(call.dropout,)),
+        stage(lambda call: call.dropout.factor(call.positions), needs=(call.dropout,)),
     )
     if differentiated is not None and stages.modify:
         tangents = {
@@ -119,8 +96,8 @@ def _translate(
             for number, (i, shape) in enumerate(differentiated, len(types))
         }
         d_score = splitter.supplied("d_score", jnp.float32)
-        derivatives = splitter.call(_derivatives, call, score, d_score, tangents)
-        stages = stages._replace(gradient=_gradient(builder.graph, *map(builder.node, derivatives)))
+        found = splitter.call(derivatives, call, score, d_score, tangents)
+        stages = stages._replace(gradient=_gradient(builder.graph, *map(builder.node, found)))
     return assemble(builder.graph, stages, list(builder.operands))
 
 

@@ -6,7 +6,7 @@ XLA computes that beforehand, with any operation. The rest is unrolled into scal
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,6 +38,7 @@ class Splitter:
     def __init__(self, grid: Shape, lacks: Callable[[Value], str | None]) -> None:
         self.distances: DistanceFinder | None = None  # set it if the kernel reads rows by distance
         self.has_query_blocks = False  # in place of the key/value heads, as with a key list
+        self.whole_calls: Collection[str] = ()  # the jitted functions that the kernel has, by name
         self._grid, self._lacks, self._uniform = grid, lacks, (1,) * len(grid)
         self._made: dict[Any, Value] = {}
 
@@ -46,6 +47,11 @@ class Splitter:
         grid, shape = like.shape[: len(self._grid)], like.shape[len(self._grid) :]
         sources = [source, "query block"] if self.has_query_blocks and grid[-4] > 1 else [source]
         return Value("array", shape, like.dtype, grid, index=index, sources=frozenset(sources))
+
+    def arrays(self, tree: Any) -> Any:
+        """The same for all leaves of a pytree, numbered in order."""
+        leaves, structure = jax.tree.flatten(tree)
+        return structure.unflatten([self.array(i, x) for i, x in enumerate(leaves)])
 
     def supplied(self, name: str, dtype: Any, source: str = "score") -> Value:
         """A scalar that only the kernel has."""
@@ -74,10 +80,12 @@ class Splitter:
             if equation.effects:
                 raise Unsupported(f"{equation.primitive.name} with a side effect")
             operands = tuple(map(find, equation.invars))
-            if (inner := called_trace(equation)) is not None:
+            name, params = equation.primitive.name, equation.params
+            if name == "jit" and params["name"] in self.whole_calls:
+                name = params["name"]
+            elif (inner := called_trace(equation)) is not None:
                 known |= zip(equation.outvars, self._run(inner, operands), strict=True)
                 continue
-            name, params = equation.primitive.name, equation.params
             if name == "optimization_barrier":  # as in the derivative of `jax.checkpoint`
                 known |= zip(equation.outvars, operands, strict=True)
                 continue

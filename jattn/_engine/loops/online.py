@@ -21,7 +21,7 @@ from jattn._engine.plan.key_list import split
 from jattn._engine.plan.search import searched_plan
 from jattn._engine.plan.shared_keys import fold_sharers
 from jattn._engine.plan.tiling import Tile, Tiling
-from jattn._engine.primitive.kernel import GradientShape, Kernel
+from jattn._engine.primitive.kernel import GradientShape, Kernel, kernel_calls
 from jattn._engine.primitive.sweep import Arrays, Result, Sweep
 from jattn._engine.primitive.tile_sum import TileSum
 from jattn._engine.rows import Rows, finish, finite, merge, nonzero, normalize, row_tangents
@@ -39,6 +39,10 @@ class Tiled:
 
     def refusal(self, call: Call, device: Device) -> str | None:
         return next(filter(None, (each.refusal(call, device) for each in self.kernels)), None)
+
+    def drawback(self, call: Call, device: Device) -> str | None:
+        reasons = (each.drawback(part) for each in self.kernels for part in kernel_calls(call))
+        return next(filter(None, reasons), None)
 
     def skipped(self, call: Call, device: Device) -> Array:
         kernel, read = self._kernel_on(device), []

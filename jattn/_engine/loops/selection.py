@@ -14,6 +14,7 @@ from jattn._engine.call import Call
 from jattn._engine.loops.visit import ACCELERATOR_SCORES, Loops
 from jattn._engine.plan.tiling import Tile
 from jattn._engine.primitive.sweep import Arrays, Result, Sweep
+from jattn._engine.sharding.shards import on_shards
 
 _CPU_PRODUCTS = 2**22  # in a tile: 16 MiB, which the last cache can hold
 
@@ -35,7 +36,7 @@ def best_keys(call: Call, weights: Array, top: int, cpu_kernel: CpuKernel | None
 
     result = Result((True,) * (call.positions.rank - 1) + (False,), (top,), jnp.int32)
     sweep = _SelectKeys(tree, (result,), _tile, kernels={"cpu": on_cpu} if cpu_kernel else {})
-    return sweep(*arrays, weights)[0]
+    return on_shards(lambda share: sweep(*share), [*arrays, weights], call.positions.rank)[0]
 
 
 def _tile(call: Call, platform: str) -> Shape:

@@ -16,9 +16,8 @@ from jattn._core.squeezed import Squeezed, restore
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
 from jattn._engine.keys import Keys
-from jattn._engine.plan.known_tiles import known_tiles
 from jattn._engine.plan.runs import EMPTY, FULL, PARTIAL, plan_for, run_starts
-from jattn._engine.plan.search import searched_plan
+from jattn._engine.plan.search import known_tiles, searched_plan
 from jattn._engine.plan.tiling import Tile, Tiling, unravel
 from jattn.masks._kinds import Dense, intersect
 from jattn.masks._normal_form import sort_terms

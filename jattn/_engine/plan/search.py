@@ -1,19 +1,24 @@
 """A plan written out block by block, and sharpened by evaluating the parts that have no bounds."""
 
+import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jattn._core.checks import Shape
-from jattn._core.grid import map_axes
+from jattn._core.grid import Grid, map_axes
 from jattn._core.squeezed import Squeezed
 from jattn._core.varying import match_varying_axes
 from jattn._engine.call import Call
+from jattn._engine.keys import Keys
 from jattn._engine.plan.runs import EMPTY, PARTIAL, Plan, plan_for
 from jattn._engine.plan.tiling import Tile, Tiling, unravel
+from jattn.masks._kinds import Mask
 from jattn.masks._normal_form import sort_terms
 
 # How many scores are evaluated in one step: few enough for a CPU's cache, many on an accelerator.
@@ -63,6 +68,32 @@ def query_blocks(call: Call, tile: Shape, platform: str) -> BlockList:
         )
 
     return map_axes(transpose, len(tile) - 2)(*key_blocks(call, tile, platform))
+
+
+def known_tiles(mask: Mask | None, call: Call, tile: Shape) -> np.ndarray | None:
+    """[n, 2]: the row and column of each tile that `mask` leaves, if that is known while tracing.
+
+    A GPU waits for the host at every turn of a loop whose trip count is not known.
+    """
+    if jax.tree.leaves(mask) or call.known_offset is None:
+        return None
+    return _known(mask, call.shape[-2:], call.known_offset, tile[-2:], jax.enable_x64.value)
+
+
+@functools.lru_cache(maxsize=64)
+def _known(mask: Mask, lengths: Shape, offset: int, tile: Shape, x64: bool) -> np.ndarray | None:
+    def listed() -> BlockList:
+        zero = jnp.zeros((1, 1, 1, 1, 1))
+        # Two heads show whether the mask looks at the head.
+        positions = Grid((), 2, 1, *lengths).positions(jnp.int32(offset))
+        call = Call(zero, Keys(zero, zero), positions, mask, in_order_at=lengths)
+        return key_blocks(call, (1, 1, *tile), "cpu")
+
+    with ThreadPoolExecutor(1) as thread:  # which is outside the caller's trace and mesh
+        found = thread.submit(jax.enable_x64(x64)(jax.jit(listed))).result()
+    blocks, cover = np.broadcast_arrays(*jax.device_get(found))
+    rows, places = np.nonzero(cover[0, 0] != EMPTY)
+    return None if len(cover) > 1 else np.int32([rows, blocks[0, 0, rows, places]]).T
 
 
 def _at_run_time(plan: Plan) -> Plan:

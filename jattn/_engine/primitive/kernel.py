@@ -110,10 +110,6 @@ class Kernel:
         taken = self.takes.refusal(call.replace(sinks=None, with_lse=False))
         return taken or next(filter(None, reasons), None)
 
-    def auto_refusal(self, call: Call, device: Device) -> str | None:
-        drawbacks = map(self.drawback, kernel_calls(call))
-        return self.refusal(call, device) or next(filter(None, drawbacks), None)
-
     def backward_refusal(self, call: Call, differentiated: Collection[int]) -> str | None:
         """Why the loops must compute the gradients of the call's leaves at these positions."""
         (leaves, tree), names = jax.tree.flatten(call), call.leaf_names()

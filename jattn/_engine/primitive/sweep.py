@@ -100,9 +100,6 @@ class Sweep:
     def call(self, arrays: Arrays) -> Call:
         return self.call_tree.unflatten(arrays[: self.call_tree.num_leaves])
 
-    def __call__(self, *arrays: Array) -> Arrays:
-        return shards.on_shards(self._bind, arrays, self.rank)
-
     def __repr__(self) -> str:
         return type(self).__name__
 
@@ -138,7 +135,7 @@ class Sweep:
     def _kernel_for(self, platform: str) -> Callable[..., Arrays] | None:
         return self.kernels.get(platform) or self.kernels.get(None)
 
-    def _bind(self, arrays: Arrays) -> Arrays:
+    def __call__(self, *arrays: Array) -> Arrays:
         arrays, split = match_varying_axes(arrays), None
         platform = device.target(arrays).platform
         # An accelerator's loops span the batch, so XLA can split those by itself.
@@ -190,7 +187,10 @@ def _transpose(cotangents: Any, *arrays: Any, sweep: Sweep, **_: Any) -> list[Ar
 def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep, **_: Any) -> tuple[Any, Any]:
     arrays, batched = shards.mapped_axis_first(arrays, axes), sweep.batched()
     grid = grid_shape(arrays, batched.rank)
-    results = batched(*arrays) if grid[0] else batched.zeros(grid, arrays)
+    if grid[0]:  # the caller has split all the other axes over an explicit mesh, but not this one
+        results = shards.on_shards(lambda share: batched(*share), arrays, batched.rank)
+    else:
+        results = batched.zeros(grid, arrays)
     pairs = zip(results, batched.results, strict=True)
     return [x.astype(result.dtype) for x, result in pairs], [0] * len(results)
 
