@@ -31,8 +31,8 @@ from jattn._engine.device import target
 from jattn._engine.keys import Keys
 from jattn._engine.static_values import StaticValues
 from jattn.functional import widen
-from jattn.masks._kinds import Mask, Padding, as_mask, depends_on_position, intersect
-from jattn.masks._normal_form import is_window, normalize
+from jattn.masks._kinds import And, Lengths, Mask, Padding, as_mask, depends_on_position, intersect
+from jattn.masks._normal_form import is_window, normalize, operands
 from jattn.scores._kinds import ScoreMod, as_score_mod
 
 _EARLIEST = -(2**30)  # so that a key's position less a query's fits in int32
@@ -155,11 +155,13 @@ class Options(struct.PyTreeNode):
         draws = draws if self.one_dropout_pattern else grid
         positions = grid.positions(self.q_offset, keys.positions)
         mask = None if self.mask is None else self.mask.on_grid(grid)
+        if not in_order and not any(type(x) is Lengths for x in operands(mask, And)):
+            mask = intersect(mask, Padding(positions.key >= 0))  # which a length implies
         return Call(
             q=grid.group_heads(q, q.ndim - 3)[..., None, :],
             keys=placed,
             positions=positions,
-            mask=mask if in_order else intersect(mask, Padding(positions.key >= 0)),
+            mask=mask,
             bias=None if self.bias is None else grid.per_score("bias", self.bias),
             score_mod=None if self.score_mod is None else self.score_mod.on_grid(grid),
             sinks=None

@@ -35,7 +35,7 @@ class Narrowed:
             return
         unchecked = [x for x, original in self._integers if original() is not None]
         if (wide := _wide_integers(trace_again)) is None:
-            wide, unchecked = [], [x for x, _ in self._integers]
+            wide, unchecked = [], [x for x, _ in self._integers if x.ndim]
         for x in wide:
             wrapped = x.astype(jax.dtypes.canonicalize_dtype(x.dtype))
             if any(np.array_equal(wrapped, each) for each, _ in self._integers):
