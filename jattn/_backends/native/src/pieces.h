@@ -119,8 +119,9 @@ class Pieces {
     read = 0, count_ = 0;
     for (int lane = 0; lane < lanes; lane += kWidth) {
       const int width = std::min(kWidth, lanes - lane);
-      Ints some{};
+      int reading = 0;  // the lanes up to the last vector that reads, as padding follows it
       for (int i = lane; i < lane + width; i += kLanes) {
+        Ints some{};
         const Strip may = run_mask ? machine.run(Mask, {i, 0, keys})
                                    : Strip{reinterpret_cast<const float*>(&everything), 0};
         Bits own_bit;
@@ -131,9 +132,9 @@ class Pieces {
           store(allowed[j] + i, (Vec)x);
           all &= x, some |= x;
         }
+        if (any(some)) either |= some, reading = i + kLanes - lane;
       }
-      if (!any(some)) continue;
-      either |= some;
+      if (!reading) continue;
       uint64_t wanted = 0;
       for (int j = 0; j < keys; ++j) {
         Ints x = load<Ints>(allowed[j] + lane);
@@ -141,7 +142,7 @@ class Pieces {
         wanted |= uint64_t{any(x)} << j;
       }
       read |= wanted;
-      area += width * (pieces_[count_++] = around(lane, width, wanted)).keys;
+      area += reading * (pieces_[count_++] = around(lane, reading, wanted)).keys;
     }
     if (!read) return Empty;
     const Piece whole = around(0, lanes, read);

@@ -141,7 +141,7 @@ class Worker {
 
   // Asks for a key tile of the next task's head, if it is known where that lies.
   void want_next_keys(Name name, Index number) {
-    if (call_.has(Pages)) return;
+    if (call_.has(Pages) && call_.has(List)) return;
     KeyTile tile;
     tile.rows.first = number * kTileKeys;
     tile.count = std::min<Index>(kTileKeys, call_.k_len - tile.rows.first);
@@ -153,6 +153,11 @@ class Worker {
       }
       tile.rows.first = std::clamp<Index>(*list * call_.list_block, 0, call_.k_len - 1);
       tile.count = std::min<Index>(kTileKeys, call_.list_block);
+    }
+    if (const int32_t* pages = next_head_.get<int32_t>(Pages)) {  // as far as its first page goes
+      const Index size = call_.page_size, offset = tile.rows.first % size;
+      tile.rows.first = pages[tile.rows.first / size] * size + offset;
+      tile.count = std::min<Index>(tile.count, size - offset);
     }
     ahead_.want_later(stream(next_head_, name, tile));
   }
