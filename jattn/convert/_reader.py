@@ -61,7 +61,12 @@ def read_layer(
 
 def _settle_options(family: Family, config: Config, layer: int) -> str:
     """Works out the options that this layer has, and returns its type."""
-    depth = config.size("num_hidden_layers")
+    listed = config.get("layer_types", list, None)
+    depth = (
+        config.size("num_hidden_layers", len(listed))
+        if listed
+        else config.size("num_hidden_layers")
+    )
     if depth > _MAX_DEPTH:
         raise config.refusal("num_hidden_layers", f"up to {_MAX_DEPTH}")
     if not 0 <= layer < depth:

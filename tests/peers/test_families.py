@@ -78,7 +78,8 @@ def layers(folder, model):
             convert.from_pretrained(folder, depth, part=part)
         names = " ".join(name for name, _ in model.named_parameters())
         for index in range(depth):
-            if re.search(rf"\.layers\.{index}\.(mamba|conv)\.", names):
+            is_other = re.search(rf"\.layers\.{index}\.(mamba|conv|mixer)\.", names)
+            if is_other and not re.search(rf"\.layers\.{index}\.\w+\.q_proj", names):
                 with pytest.raises(ValueError, match=f"Layer {index} has no attention"):
                     convert.from_pretrained(folder, index, part=part)
             else:
@@ -107,7 +108,7 @@ def test_default_sizes_are_those_of_transformers(model_type):
         config = Config(values, keys=family.keys, defaults=defaults)
         names = ["hidden_size", "num_attention_heads", "num_hidden_layers"]
         names += ["max_position_embeddings"] * ("rope_theta" in family.options)
-        width, heads, *others = map(config.size, names)
+        width, heads, *others = (config.size(name, None) for name in names)
         if "kv_lora_rank" not in family.options and "multi_query" not in family.options:
             others += (
                 config.size("num_key_value_heads", heads),

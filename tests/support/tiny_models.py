@@ -187,10 +187,12 @@ _BY_KIND = {
     }
 }
 _add("arcee iquestcoder exaone olmo", _GROUPED, _BIASED)
+_add("aria_text", _GROUPED | {"moe_num_experts": 2}, _BIASED)
 _add("jais2", _GROUPED, _HEAD | {"attention_bias": False})
 _add("internlm3", _GROUPED, _HEAD | {"qkv_bias": True, "bias": True})
 _add("helium cohere", _GROUPED | {"head_dim": 8}, _ROTARY | {"attention_bias": True})
 _add("cohere2", _GROUPED, _ROTARY | _WINDOW | {"sliding_window_pattern": 3})
+_add("cohere2_moe", _MOE | {"head_dim": 8}, OPTIONS["cohere2"] | {"first_k_dense_replace": 1})
 _add("ernie4_5", _GROUPED, {"rope_theta": 500.0, "head_dim": 16, "use_bias": True})
 _add("ernie4_5_moe", _MOE | {"moe_num_experts": 2, "moe_k": 1}, {"use_bias": True})
 _add("glm glm4 nemotron", _GROUPED, _BIASED | _PARTIAL)
@@ -203,7 +205,11 @@ _add(
 _add("olmoe flex_olmo", _MOE, _ROTARY | _EPSILON | {"attention_bias": True})
 _add("olmo3", _GROUPED, _DROP | _EPSILON | _WINDOW | _BY_KIND | {"head_dim": 16})
 OPTIONS["olmo3:published"] = _WINDOW | _rope("yarn", attention_factor=1.2) | {"rope_theta": 5e5}
-_add("apertus", _GROUPED, _NORMED | _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0))
+_add(
+    "apertus apertus1p5_text",
+    _GROUPED,
+    _NORMED | _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0),
+)
 _add("hy_v3 minicpm5_moe solar_open", _MOE, _NORMED)
 _add("afmoe", _MOE, _NORMED | _WINDOW | {"global_attn_every_n_layers": 2})
 _add("dots1", _MOE, _NORMED | _WINDOW | {"max_window_layers": 1})
@@ -228,7 +234,10 @@ _add(
 )
 _add("xglm", _TOKENS | {"d_model": 48, "attention_heads": 6, "num_layers": 2, "ffn_dim": 20}, _DROP)
 _add("biogpt camembert electra ernie data2vec-text", _TEXT, _BERT_DROP)
-_add("mbart marian pegasus", _TWO_SIDES, _DROP)
+_add("megatron-bert rembert roberta-prelayernorm xlm-roberta-xl", _TEXT, _BERT_DROP)
+_add("openai-gpt", SIZES["gpt2"], {"attn_pdrop": 0.3})
+_add("mbart marian pegasus plbart", _TWO_SIDES, _DROP)
+_add("blenderbot blenderbot-small", _TWO_SIDES | {"max_position_embeddings": 150}, _DROP)
 
 # A scale that grows with position, and chunks.
 _GROWING = _rope("yarn", llama_4_scaling_beta=0.3, mscale=1.0, mscale_all_dim=1.0)
@@ -332,6 +341,9 @@ _add(
 _MAMBA = _MOE | {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16}
 _MAMBA |= {"use_mamba_kernels": False}
 _add("bamba", _MAMBA | {"attn_layer_indices": [1, 3]}, _BIASED)
+_add("falcon_h1", _MAMBA | {"mamba_d_ssm": 16}, _BIASED | {"key_multiplier": 0.3})
+_NEMOTRON = {"mamba_num_heads": 4, "mamba_head_dim": 4, "ssm_state_size": 4, "n_groups": 1}
+_add("nemotron_h", _MAMBA | _NEMOTRON | {"hybrid_override_pattern": "M*-*"}, {"head_dim": 16})
 _add("jamba", _MAMBA | {"attn_layer_period": 2, "attn_layer_offset": 1}, _DROP)
 _add(
     "granitemoehybrid",

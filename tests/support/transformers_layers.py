@@ -88,7 +88,7 @@ def observe(model, part, layer, rotary, **inputs):
         name: module
         for name, module in stack.named_modules()
         if re.search(r"\d+|$", name)[0] == str(layer)
-        and re.search("attn|[aA]ttention", name)
+        and re.search("attn|[aA]ttention|mixer", name)
         and bool(re.search("encoder_attn|EncDec", name)) == (part == "cross")
     }
 

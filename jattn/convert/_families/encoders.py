@@ -17,6 +17,14 @@ TEXT["bert"] = TEXT["roberta"] = TEXT["xlm-roberta"] = Family(
     causal=lambda config, layer: config.flag("is_decoder"),
 )
 TEXT["camembert"] = TEXT["electra"] = TEXT["ernie"] = TEXT["data2vec-text"] = TEXT["bert"]
+TEXT["rembert"] = TEXT["bert"].replace(options={"attention_dropout": 0.0})
+# These have the block's norm before attention.
+for _name, _norm in {
+    "megatron-bert": "ln",
+    "roberta-prelayernorm": "LayerNorm",
+    "xlm-roberta-xl": "self_attn_layer_norm",
+}.items():
+    TEXT[_name] = TEXT["bert"].replace(unused_weights=f"{_norm}.weight {_norm}.bias")
 TEXT["mpnet"] = TEXT["bert"].replace(
     module="encoder.layer.{}.attention.attn",
     projections=separate("q k v o"),
@@ -78,6 +86,14 @@ PARTS["bart"] = {
     "cross": _bart("decoder", "encoder_attn").replace(cross=True),
 }
 PARTS["mbart"] = PARTS["marian"] = PARTS["pegasus"] = PARTS["bart"]
+PARTS["blenderbot-small"] = PARTS["bart"]
+PARTS["blenderbot"] = {
+    part: each if part == "encoder" else each.replace(options={"num_hidden_layers": 24})
+    for part, each in PARTS["bart"].items()
+}
+PARTS["plbart"] = {
+    part: each.replace(options={"attention_dropout": 0.1}) for part, each in PARTS["bart"].items()
+}
 PARTS["whisper"] = {part: each.replace(biases="qvo") for part, each in PARTS["bart"].items()}
 
 _T5_ENCODER = Family(

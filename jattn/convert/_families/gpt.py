@@ -49,6 +49,7 @@ DECODER["gpt2"] = Family(
     causal=always(True),
     scale=_gpt2_scale,
 )
+DECODER["openai-gpt"] = DECODER["gpt2"]
 DECODER["gpt_bigcode"] = DECODER["gpt2"].replace(
     transposed=False,
     interleaved_heads=True,

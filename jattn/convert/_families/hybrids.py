@@ -4,7 +4,7 @@ from typing import Any
 
 from jattn.convert._config import Config
 from jattn.convert._families.deepseek import LATENT
-from jattn.convert._families.llama import GRANITE, ROTARY, UNBIASED, windows
+from jattn.convert._families.llama import GRANITE, ROTARY, UNBIASED, usual_scale, windows
 from jattn.convert._families.qwen import GATED_DELTA, linear_sizes
 from jattn.convert._family import (
     FULL,
@@ -138,12 +138,25 @@ def _jamba_type(config: Config, layer: int) -> str:
     return FULL if place == config.get("attn_layer_offset", int) else OTHER
 
 
+def _nemotron_type(config: Config, layer: int) -> str:
+    """The pattern has a sign for each layer: * for attention, or M, E or - for the others."""
+    sign = config.get("hybrid_override_pattern", str, "ME*-")[layer : layer + 1]
+    if sign not in [*"ME*-"]:
+        raise config.refusal("hybrid_override_pattern", f"M, E, * or - for layer {layer}")
+    return FULL if sign == "*" else OTHER
+
+
 _MAMBA = {"attention": FULL, "mamba": OTHER, LINEAR: OTHER}
 DECODER["bamba"] = ROTARY.replace(
     options={"partial_rotary_factor": 0.5},
     fixed={"partial_rotary_factor": 0.5},
     unused_keys="attn_rotary_emb",
     layer_type=_among("attn_layer_indices", OTHER),
+)
+DECODER["falcon_h1"] = ROTARY.replace(
+    # Its block applies the other multipliers, and has a Mamba beside attention in every layer.
+    unused_keys="attention_in_multiplier attention_out_multiplier attn_layer_indices",
+    scale=lambda config, layer: config.get("key_multiplier", float, 1.0) * usual_scale(config),
 )
 DECODER["granitemoehybrid"] = GRANITE.replace(
     options={"layer_types": None},
@@ -156,6 +169,16 @@ DECODER["jamba"] = Family(
     ROTARY.projections,
     options={"attn_layer_period": 8, "attn_layer_offset": 4},
     layer_type=_jamba_type,
+    causal=always(True),
+)
+DECODER["nemotron_h"] = Family(
+    "layers.{}.mixer",
+    ROTARY.projections,
+    options={"head_dim": 128, "layer_types": None},
+    keys={"layer_types": "layers_block_type|layer_types"},
+    unused_keys="chunk_size rope_theta partial_rotary_factor",  # it has no RoPE, whatever these say
+    layer_type=_nemotron_type,
+    type_names=_MAMBA | {"moe": OTHER, "mlp": OTHER},
     causal=always(True),
 )
 DECODER["lfm2"] = DECODER["lfm2_moe"] = UNBIASED.replace(

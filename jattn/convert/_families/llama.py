@@ -33,6 +33,11 @@ def windows(size: int | None) -> dict[str, Any]:
     return {"sliding_window": size, "layer_types": None}
 
 
+def usual_scale(config: Config) -> float:
+    share = config.size("hidden_size") // config.size("num_attention_heads")
+    return config.size("head_dim", share) ** -0.5
+
+
 def _llama3_rope(base: float, factor: float) -> dict[str, Any]:
     scaling = {"rope_type": "llama3", "factor": factor, "original_max_position_embeddings": 8192}
     scaling |= {"rope_theta": base, "low_freq_factor": 1, "high_freq_factor": 4}
@@ -57,12 +62,25 @@ def _llama4_settings(config: Config, layer: int) -> dict[str, Any]:
     return {"qk_norm": False, "query_scale": scale if is_tuned else None}
 
 
+def _cohere_has_window(config: Config, layer: int) -> bool:
+    """The first layers, which have no experts, follow a pattern of their own."""
+    if layer < (dense := config.get("first_k_dense_replace", int, 0)):
+        return all_but_last_of("prefix_dense_sliding_window_pattern")(config, layer)
+    return all_but_last_of("sliding_window_pattern")(config, layer - dense)
+
+
+def _cohere_has_rope(config: Config, layer: int) -> bool:
+    mlp = config.entry("mlp_layer_types", layer, ("dense", "sparse"))
+    is_dense = mlp == "dense" if mlp else layer < config.get("first_k_dense_replace", int, 0)
+    period = config.size("prefix_dense_sliding_window_pattern")
+    return is_sliding(config, layer) or (is_dense and period == 1)
+
+
 def _multiplier(config: Config, layer: int) -> float:
-    d_k = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
-    return config.get("attention_multiplier", float, d_k**-0.5)
+    return config.get("attention_multiplier", float, usual_scale(config))
 
 
-DECODER["llama"] = DECODER["arcee"] = DECODER["olmo"] = ROTARY
+DECODER["llama"] = DECODER["arcee"] = DECODER["aria_text"] = DECODER["olmo"] = ROTARY
 DECODER["llama4_text"] = ROTARY.replace(
     qk_norm="unscaled",
     options=_WIDE
@@ -156,6 +174,11 @@ DECODER["cohere2"] = ROTARY.replace(
     has_rope=is_sliding,
     pairing="interleaved",
 )
+DECODER["cohere2_moe"] = DECODER["cohere2"].replace(
+    options=_WIDE | {"prefix_dense_sliding_window_pattern": 1},
+    has_window=_cohere_has_window,
+    has_rope=_cohere_has_rope,
+)
 DECODER["ernie4_5_moe"] = DECODER["cohere"].replace(keys={"attention_bias": "use_bias"})
 DECODER["ernie4_5"] = DECODER["ernie4_5_moe"].replace(options=_WIDE)
 
@@ -187,6 +210,7 @@ DECODER["afmoe"] = _NORMED.replace(
     has_rope=is_sliding,
 )
 DECODER["apertus"] = _NORMED.replace(options=_llama3_rope(1.2e7, 8), fixed={"qk_norm": True})
+DECODER["apertus1p5_text"] = DECODER["apertus"]
 DECODER["cwm"] = UNBIASED.replace(
     options=_WIDE | windows(8192) | _llama3_rope(1e6, 16),
     has_window=lambda config, layer: layer % 4,
