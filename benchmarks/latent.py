@@ -17,7 +17,7 @@ ODD = {"num_heads": 10, "latent_rank": 384, "d_k": 96, "d_rope": 32, "d_v": 80, 
 TINY = {"num_heads": 2, "latent_rank": 16, "d_k": 8, "d_rope": 4, "d_v": 8}
 INDEXER = {"index_top": 256, "index_heads": 8, "index_d_k": 64}
 # The layer's sizes, d_model, and the prompts' lengths.
-CASES = (LITE, 2048, (256, 2048)), (ODD, 1000, (1001,)), (ODD | INDEXER, 1000, (1001,))
+CASES: Any = (LITE, 2048, (256, 2048)), (ODD, 1000, (1001,)), (ODD | INDEXER, 1000, (1001,))
 CAUSAL = jattn.masks.causal()
 
 

@@ -82,7 +82,8 @@ def decode_heads(
 ) -> tuple[Array, KVCache, Intermediates]:
     """`attend_heads` for the next tokens of a cache. A step that only reads has q alone."""
     positions = step.positions(cache)
-    q, k, v, *_ = *to_heads(tuple(placed(each, positions) for each in qkv)), None, None
+    q, *new = to_heads(tuple(placed(each, positions) for each in qkv))
+    k, v = new or (None, None)
     heads, cache, queries = advance(q, k, v, cache, step, options)
     return apply_gate(heads, gate), cache, sown_by_slot(queries, sow)
 

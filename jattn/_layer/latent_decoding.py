@@ -26,11 +26,12 @@ from jattn._layer.indexer import Indexer, candidates, reading_only
 from jattn._layer.projection import project
 from jattn.cache import KVCache
 from jattn.cache._attend import Queries
-from jattn.cache._decode import store_and_attend
+from jattn.cache._decode import ready_after, store
 from jattn.cache._mask_arrays import with_more_slots
 from jattn.cache._slots import slots_of
-from jattn.cache._state import calibration, left_to_xla, split_as, stored
+from jattn.cache._state import calibration, left_to_xla, split_as, stored, with_layer
 from jattn.cache._step import Step
+from jattn.cache._storage import one_by_one
 from jattn.cache._tokens import Group
 from jattn.masks._kinds import has_entry_per_key
 from jattn.masks._selected import Selected
@@ -68,7 +69,7 @@ def decode_latent(
     run, arguments = partial(_decode, sow=sow, top=top), (new, up, options, cache, step)
     if step.example_ids is None:
         return run(*arguments)
-    specs = jax.P(*type_spec(new.q.values)), split_as(cache), {}, jax.P() if top else None
+    specs: Any = jax.P(*type_spec(new.q.values)), split_as(cache), {}, jax.P() if top else None
     return left_to_xla(run, specs, *arguments)
 
 
@@ -84,11 +85,11 @@ def _decode(
     latent = Projected(new.latent[0][..., None, :], new.latent[1])
     k = join_rotary_key(latent, new.rotary_key).heads()
     v = k[..., :0] if new.indexer is None else new.indexer.k.heads()
-    # Its own result is not used, and so not computed.
-    _, after, queries = store_and_attend(_absorb(new.q, up, options), k, v, cache, step, options)
+    # Only an int8 cache looks at the queries here, to calibrate.
+    queries = store(_absorb(new.q, up, options), k, v, cache, step, options)
     chosen, among_stored = None, queries
     if new.indexer is not None and top:
-        chosen = _choose_slots(new.indexer, queries, after, top)
+        chosen = _choose_slots(new.indexer, queries, with_layer(cache, queries.cache), top)
         among_stored = queries._replace(
             cache=queries.cache.replace(**dict.fromkeys(stored(cache).keys() & {"v", "v_scale"})),
             options=reading_only(chosen, cache.capacity, options),
@@ -106,6 +107,7 @@ def _decode(
         heads += _for_examples(is_first, partial(_attend_expanded, new, up), among_new)
     else:
         heads = absorbed(among_stored)
+    after = with_layer(cache, ready_after(heads, queries.cache))
     sown = sown_by_slot(among_stored if step.example_ids is None else None, sow)
     return step.padded_with(heads, 0, after, heads.ndim - 3), after, sown, chosen
 
@@ -167,8 +169,8 @@ def _attend_expanded(new: Compressed, up: UpProjections, queries: Queries) -> Ar
             return attend(q, keys, _first_slots(options, queries.cache.capacity, tokens.seq))
         examples = group.of_examples(jnp.arange(len(tokens.counts), dtype=jnp.int32))
         is_own = (examples[:, None] == tokens.examples[None]) & tokens.real[None]
-        own = keys.map_stored(lambda x: x[None]).replace(
-            positions=jnp.where(is_own, tokens.offsets[None], -1)
+        own = keys.map_stored(lambda x: x[None, None]).replace(
+            positions=jnp.where(is_own, tokens.offsets[None], -1), entry=one_by_one(examples, 0)
         )
         return attend(group.queries(q), own, options)
 
@@ -190,7 +192,7 @@ def _first_slots(options: Options, capacity: int, count: int) -> Options:
     return with_more_slots(options.replace(mask=mask), capacity, count)
 
 
-def _choose_slots(indexer: Indexer, queries: Queries, after: KVCache, top: int) -> Array:
+def _choose_slots(indexer: Indexer, queries: Queries, after: Any, top: int) -> Array:
     """[..., 1, seq, top], among all the tokens that the cache holds after the step."""
     step, tokens = queries.step, queries.tokens
     if queries.displaced is not None:

@@ -142,6 +142,14 @@ def test_a_step_never_expands_the_cache(settings):
     assert temporaries < 2 * 4096 * 16 * 64 * 4 / 10  # a tenth of the values alone
 
 
+@pytest.mark.usefixtures("native")
+@pytest.mark.parametrize(("seq", "ways"), [(1, 1), (20, 2)])
+def test_a_step_attends_once_and_a_prompt_in_one_of_two_ways(seq, ways):
+    layer = latent.Linen(**FULL, backend="native")
+    lowered = jax.jit(partial(layer, method="decode")).lower(X[:, :seq], empty(layer))
+    assert lowered.as_text().count("custom_call @jattn_attend") == ways
+
+
 def with_update(layer, name):
     """An update of rank 2 for one projection, and a layer with it merged in."""
     kernel, merged = layer.params[name]["kernel"], latent.Linen(**layer.settings)
