@@ -47,7 +47,7 @@ def main() -> None:
     add("--tokens", type=int, default=2048, help="read at most this many (default: %(default)s)")
     args = parser.parse_args()
     try:
-        text = args.text.read_text(encoding="utf-8")
+        text = args.text.read_text(encoding="utf-8-sig")
         if not text or args.tokens < 1:
             raise ValueError(f"There is nothing to read: {args.text} is empty, or --tokens < 1.")
         model = generate.load(args.model)

@@ -40,8 +40,8 @@ def test_every_layers_statistics_and_the_command(example, tmp_path, monkeypatch,
 
     generate.load_tokenizer().save(str(tmp_path / "tokenizer.json"))
     monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text(TEXT, encoding="utf-8")
+    Path("text.txt").write_text(TEXT, encoding="utf-8-sig")  # as Windows may save it
     monkeypatch.setattr(sys, "argv", ["explore.py", ".", "text.txt", "--tokens", "7"])
     example.main()
     assert "3 layers on 7 of the text's" in capsys.readouterr().out
-    assert '"lengths":[7,7]' in Path("attention.html").read_text(encoding="utf-8")
+    assert '"lengths":[7,7],"queries":["\\u732b"' in Path("attention.html").read_text(encoding="utf-8")
