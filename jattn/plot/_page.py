@@ -56,7 +56,9 @@ class Page:
 
 
 def _asset(name: str) -> str:
-    return (resources.files("jattn.plot") / "assets" / name).read_text(encoding="utf-8")
+    """Without its indentation, as a notebook stores a copy for every page that it shows."""
+    text = (resources.files("jattn.plot") / "assets" / name).read_text(encoding="utf-8")
+    return re.sub(r"^ +", "", text, flags=re.MULTILINE)
 
 
 def _without_imports(script: str) -> str:

@@ -1,19 +1,23 @@
 """`plot.explore`'s page does its jobs, judged by its text and its pixels."""
 
+import functools
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from jattn import plot
+import jattn
+from jattn import masks, plot
 from jattn.plot import _packing
 from tests.browser.inputs import HOSTILE, WEIGHTS, WORDS, looking_back, softmax
 from tests.browser.reading import (
     assert_lists,
     color,
     in_view,
+    listed,
     place,
     press,
     table,
@@ -137,6 +141,31 @@ def test_a_trace_steps_through_its_stages(show, trace, large, monkeypatch):
         assert says_partial == (large and name != "weights")
     assert color(tab, 3.2 / 5, 1.2 / 5) == LOWEST
     assert tooltip(tab, 0.1, 0.9).endswith("masked")
+
+
+def test_latent_layers_work_like_any_other(show):
+    sizes = {"latent_rank": 7, "d_k": 6, "d_rope": 4, "d_v": 5}
+    indexer = {"index_top": 3, "index_heads": 2, "index_d_k": 8}
+    layer = jattn.LatentAttention(2, **sizes, **indexer, rope=jattn.Rope("half"), sow_weights=True)
+    x = np.random.default_rng(0).normal(size=(9, 11)).astype("f4")
+
+    @jax.jit
+    def run():
+        params = {"params": layer.init(jax.random.key(0), x)["params"]}
+        apply = functools.partial(layer.apply, params, x, mask=masks.causal())
+        _, sown = apply(mutable="intermediates")
+        return [apply(method="trace"), apply(method="statistics"), sown]
+
+    trace, *_ = layers = jax.device_get(run())
+    scores = trace.q[0, 8].astype("f8") @ trace.k[0].T / 10**0.5
+    weights = softmax(np.where(trace.mask[0, 8], scores, -np.inf))
+    assert np.count_nonzero(weights) == 3
+    tab = show(plot.explore(layers, queries=WORDS[:9]))
+    expect(tab.locator("#summary")).to_have_text("3 layers · 6 heads · 9 tokens")
+    assert tooltip(tab, 8.5 / 9, (weights.argmin() + 0.5) / 9).endswith("masked")
+    for _ in layers:
+        assert [(row[1], row[-1]) for row in table(tab)] == listed(weights)
+        press(tab, "]", "]")
 
 
 def test_a_long_text_is_merged_and_zooming_shows_single_weights(show):

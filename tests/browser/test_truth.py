@@ -51,6 +51,16 @@ def test_a_cell_prints_only_true_digits(show, large, monkeypatch):
     assert cells[0, 0] == "0.665"
 
 
+def test_no_number_is_cut_by_the_maps_edge(show):
+    tab = show(plot.explore(np.full((12, 12), 0.00364)))
+    tab.evaluate(RECORD_TEXT)
+    zoom_in(tab, 1)
+    press(tab, *["ArrowLeft"] * 6, *["ArrowRight"] * 2)
+    assert in_view(tab)[2:] == [2, 8]  # 2.4 to 8.4
+    columns = {round(6 * x + 1.9) for _, y, x in map_texts(tab) if y > 0 and x > -0.005}
+    assert columns == {3, 4, 5, 6, 7}
+
+
 def evenly_causal(length, block):
     """The statistics of a head in which each query spreads its weight over all the keys so far."""
     counts, ranks = np.arange(1, length + 1)[:, None], np.arange(8)

@@ -44,4 +44,6 @@ def test_every_layers_statistics_and_the_command(example, tmp_path, monkeypatch,
     monkeypatch.setattr(sys, "argv", ["explore.py", ".", "text.txt", "--tokens", "7"])
     example.main()
     assert "3 layers on 7 of the text's" in capsys.readouterr().out
-    assert '"lengths":[7,7],"queries":["\\u732b"' in Path("attention.html").read_text(encoding="utf-8")
+    assert '"lengths":[7,7],"queries":["\\u732b"' in Path("attention.html").read_text(
+        encoding="utf-8"
+    )

@@ -138,8 +138,11 @@ function writeValues(context, plot, head, stage, scale) {
       const color = cell && scale.color(cell.value);
       if (!color) continue;
       context.fillStyle = inkOn(color);
-      const [x, y] = [plot.x(key + 0.5), plot.y(query + 0.5)];
-      context.fillText(formatValue(cell), x, y, plot.token[1] - 4);
+      const [text, x, y] = [formatValue(cell), plot.x(key + 0.5), plot.y(query + 0.5)];
+      const width = Math.min(context.measureText(text).width, plot.token[1] - 4);
+      // Cut by the map's edge, 0.00364 would read as 64.
+      const isWhole = x - width / 2 >= plot.left && x + width / 2 <= plot.left + plot.width;
+      if (isWhole) context.fillText(text, x, y, width);
     }
   }
 }

@@ -17,7 +17,7 @@ import { asLabel, directionOf, gapsOf, showInvisible } from "./tokens.js";
 /** The textbook's stages, each with its name and meaning. */
 export const STAGES = {
   raw: ["raw scores", "Q Kᵀ: each query against each key."],
-  scaled: ["scaled", "Times the scale, by default 1 / √d_k."],
+  scaled: ["scaled", "Times the scale, by default 1 / √(a key's width)."],
   masked: ["masked", "After any modifier and bias, with -∞ where masked."],
   weights: ["weights", "The softmax of each row."],
 };
