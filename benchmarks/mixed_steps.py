@@ -16,6 +16,7 @@ from jattn import KVCache
 
 # Each with the prompt's length. Its example is the first, and the others have one token.
 MIXES = (Sizes(8, 16, 4, 4096, 64, 64), 256), (Sizes(6, 5, 5, 3001, 72, 48), 201)
+_decode: Any = jattn.decode  # mypy cannot count unpacked arguments
 
 
 def _contender(name: str, step: Callable[..., Any], caches: Any, *tokens: Any) -> Contender:
@@ -38,18 +39,18 @@ def _in_one_row(prompt: Any, singles: Any) -> Any:
 
 
 def _separate(caches: list[KVCache], prompt: Any, singles: Any) -> Any:
-    first, one = jattn.decode(*prompt, caches[0])
-    rest, others = jattn.decode(*singles, caches[1])
+    first, one = _decode(*prompt, caches[0])
+    rest, others = _decode(*singles, caches[1])
     return _in_one_row(first, rest), [one.rewind(first.shape[2]), others.rewind(1)]
 
 
 def _padded(cache: KVCache, qkv: Any, lengths: jax.Array) -> Any:
-    output, cache = jattn.decode(*qkv, cache, lengths)
+    output, cache = _decode(*qkv, cache, lengths)
     return _in_one_row(output[:1], output[1:]), cache.rewind(lengths)
 
 
 def _packed(cache: KVCache, qkv: Any, ids: jax.Array, lengths: jax.Array) -> Any:
-    output, cache = jattn.decode(*qkv, cache, example_ids=ids)
+    output, cache = _decode(*qkv, cache, example_ids=ids)
     return output, cache.rewind(lengths)
 
 

@@ -81,15 +81,14 @@ class KVCache(State):
         check_count("d_v", d_v, minimum=0)
         check_sizes(capacity, window, keep, pages, page_size)
         codec, heads = codec_for(dtype), (*batch, num_kv_heads)
-        slots = (
-            (*heads, capacity) if pages is None else (*batch[:-1], num_kv_heads, pages, page_size)
-        )
+        slots = (*heads, capacity)
+        if pages is not None:
+            slots = (*batch[:-1], num_kv_heads, pages, page_size)
         k, v = jnp.zeros((*slots, d_k), dtype), jnp.zeros((*slots, d_v), dtype) if d_v else None
         more: dict[str, Any] = {}
         if codec.has_scales:
-            more |= {
-                name: jnp.zeros(slots, "f4") for name in ("k_scale", "v_scale")[: 1 + bool(d_v)]
-            }
+            more["k_scale"] = jnp.zeros(slots, jnp.float32)
+            more["v_scale"] = jnp.zeros(slots, jnp.float32) if d_v else None
         more |= codec.empty_calibration(heads, d_k)
         if pages is not None:
             table = jnp.full((*batch, -(-capacity // page_size)), -1, jnp.int32)
@@ -101,9 +100,7 @@ class KVCache(State):
     @property
     def free_pages(self) -> Array | None:
         """How many pages of the pool no example holds: one number a layer. None without pages."""
-        return (
-            None if self.page_table is None else _pool.count_free(self.k.shape[-3], self.page_table)
-        )
+        return _pool.count_free(self.k.shape[-3], self.page_table) if self._is_paged else None
 
     def append(
         self,
@@ -158,9 +155,9 @@ class KVCache(State):
         why = "This rewind needs keys that the rolling cache has overwritten. Give it more capacity"
         if keep is not None and self.window is None:
             why = "keep must list tokens among the last n, which select must have left whole"
-        raise_if_overflowed(
-            self, cache, why + _SHARED_PAGES * (self._is_paged and keep is not None)
-        )
+        if keep is not None and self._is_paged:
+            why += _SHARED_PAGES
+        raise_if_overflowed(self, cache, why)
         return cache
 
     def select(self, slots: ArrayLike) -> "KVCache":
@@ -175,7 +172,7 @@ class KVCache(State):
         lists = as_index_lists("slots", slots, batch, (heads,), limit=self.capacity)
         cache = _edits.select(self._with_positions(), lists)
         why = "slots must list only slots that are in use"
-        raise_if_overflowed(self, cache, why + _SHARED_PAGES * self._is_paged)
+        raise_if_overflowed(self, cache, why + _SHARED_PAGES if self._is_paged else why)
         return cache
 
     def reorder(self, indices: ArrayLike) -> "KVCache":
@@ -203,12 +200,9 @@ class KVCache(State):
                 "The caches must agree on (num_kv_heads, d_k, d_v), "
                 f"got {sizes(self)} and {sizes(other)}."
             )
-        cache = _insert.insert(
-            self if other.positions is None else self._with_positions(), place, other
-        )
-        if (known := concrete(cache.overflowed)) is not None and concrete(
-            other.overflowed
-        ) is not None:
+        target = self if other.positions is None else self._with_positions()
+        cache = _insert.insert(target, place, other)
+        if (known := concrete(cache.overflowed)) is not None:
             why = f"The examples to insert must fit in capacity={self.capacity}"
             if self._is_paged:
                 why += f", and the pool may have too few pages for them: {self.free_pages} are free"
@@ -237,9 +231,9 @@ class KVCache(State):
         return self.page_table is not None
 
     def _with_positions(self) -> "KVCache":
-        return (
-            self if self.positions is not None else self.replace(positions=_edits.positions(self))
-        )
+        if self.positions is not None:
+            return self
+        return self.replace(positions=_edits.positions(self))
 
 
 KVCache.__module__ = "jattn.cache"  # where pickles and help() name it

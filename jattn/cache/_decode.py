@@ -81,14 +81,14 @@ def decode(
         raise TypeError("decode takes no q_offset: the cache places the tokens.")
     check_keywords("decode", options, _KEYWORDS)
     q, stores = as_array("q", q), k is not None or v is not None
-    if stores:
-        k, v = _as_keys_and_values(k, v)
-    grid = grid_of(q, k, v) if stores else grid_of(q, q, q)
-    if stores and (grid.q_len, grid.batch) != (grid.k_len, jnp.shape(k)[:-3]):
+    new = _as_keys_and_values(k, v) if stores else (q, q)
+    grid = grid_of(q, *new)
+    if (grid.q_len, grid.batch) != (grid.k_len, new[0].shape[:-3]):
         raise ValueError(
             f"decode needs a query, a key and a value for each new token, got q {q.shape} and "
-            f"k {jnp.shape(k)}, read as [..., heads, seq, d]. Earlier tokens come from the cache."
+            f"k {new[0].shape}, read as [..., heads, seq, d]. Earlier tokens come from the cache."
         )
+    k, v = new if stores else (None, None)
     examples = Step.examples(cache, grid.batch, layer, example_ids)
     checked = Options.of((*examples, grid.q_len), **options)
     step = Step.of(
@@ -153,14 +153,14 @@ def advance(
 ) -> tuple[Any, Any, Any]:
     """`decode` once its arguments are checked. Also gives the `Queries`, unless they are packed."""
     if step.example_ids is None:
-        return store_and_attend(q, k, v, stack, step, options)
+        return _store_and_attend(q, k, v, stack, step, options)
     specs = jax.P(*shards.type_spec(q)[:1]), split_as(stack)
-    return *left_to_xla(
-        lambda *x: store_and_attend(*x)[:2], specs, q, k, v, stack, step, options
-    ), None
+    arguments = q, k, v, stack, step, options
+    result, after = left_to_xla(lambda *x: _store_and_attend(*x)[:2], specs, *arguments)
+    return result, after, None
 
 
-def store_and_attend(
+def _store_and_attend(
     q: Array, k: Any, v: Any, stack: State, step: Step, options: Options
 ) -> tuple[Any, State, Queries]:
     queries = store(q, k, v, stack, step, options)

@@ -59,22 +59,18 @@ def _converted(other: State, like: State, capacity: int) -> tuple[State, Array, 
 
     Also gives which slots are in use, and where their tokens lay before.
     """
-    if like.window is None and like.page_table is not None:  # the other slots would be dropped
-        width = min(capacity, other.capacity)
-    else:
-        width = capacity
-    shape = (*other.lengths.shape, sizes(other)[0], width)
-    part = type(like)(
-        jnp.zeros((*shape, 0)), None, other.lengths, None, like.window, keep=like.keep
-    )
-    if like.oldest is not None:
-        part = part.replace(oldest=jnp.zeros_like(other.lengths))
+    # Into pages, the slots that `other` cannot fill are not worth building.
+    needs_all = like.window is not None or like.page_table is None
+    shape = (*other.lengths.shape, sizes(other)[0], capacity)
+    shape = shape if needs_all else (*shape[:-1], min(capacity, other.capacity))
+    oldest = None if like.oldest is None else jnp.zeros_like(other.lengths)
+    layout = {"lengths": other.lengths, "window": like.window, "keep": like.keep, "oldest": oldest}
+    part = like._of({"k": jnp.zeros((*shape, 0))} | layout)  # with slots, and no contents yet
 
     if like.window is None:
-        sources, failed = _side_by_side(other, capacity, width)
+        sources, failed = _side_by_side(other, capacity, part.capacity)
     else:
         sources, failed = _by_turn(other, Rolling(part))
-    lost = slots_of(other).is_lost(Rolling(part).by_turn()) if like.window is not None else None
     sources = jnp.where(failed[..., None, None], -1, sources)
     rows = storage_of(other).read(sources)
     origins = jnp.where(sources >= 0, storage_of(other).origins(sources), -1)
@@ -89,8 +85,9 @@ def _converted(other: State, like: State, capacity: int) -> tuple[State, Array, 
         positions = _rows.read(slots_of(other).positions(), [], [sources])
         fields["positions"] = jnp.broadcast_to(jnp.where(sources >= 0, positions, -1), shape)
     part = part._of(vars(part) | fields | {"overflowed": other.overflowed | failed})
-    if lost is not None:
-        part = Rolling(part).with_lost(lost)
+    if like.window is not None:
+        ring = Rolling(part)
+        part = ring.with_lost(slots_of(other).is_lost(ring.by_turn()))
     part = slots_of(part).truncated(jnp.where(failed, 0, part.lengths))
     return part, (sources >= 0).any(-2), origins
 

@@ -46,6 +46,16 @@ def test_a_template_of_another_kind_is_refused(saved, target):
         serialization.from_bytes(empty(**target), serialization.to_bytes(empty(**saved)))
 
 
+def test_orbax_keeps_the_settings_of_a_state_dict(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "cache", serialization.to_state_dict(empty(**ROLLING)))
+        checkpointer.wait_until_finished()
+        saved = checkpointer.restore(tmp_path / "cache")
+    assert serialization.from_state_dict(empty(**ROLLING), saved).keep == 2
+    with pytest.raises(ValueError, match="'keep': 2"):
+        serialization.from_state_dict(empty(8, window=4), saved)
+
+
 def test_an_exported_step_is_saved_and_runs_when_loaded():
     cache, tokens = empty(**ROLLING, **PAGES), [x[:, :, :2] for x in (Q, K, V)]
     saved = jax.export.export(jax.jit(jattn.decode))(*tokens, cache).serialize()

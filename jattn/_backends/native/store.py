@@ -56,7 +56,7 @@ def _result_types(stored: Any, *others: Any, **params: Any) -> list[Any]:
 def _lower(platform: str, context: Any, *arrays: Any, scatter: Scatter, indexed: Shape) -> Any:
     exported = is_for_export(context)
     able = platform == "cpu" and not exported and context.avals_in[1].size and not library.missing()
-    write = _in_place if able else scatter
+    write: Scatter = _in_place if able else scatter
     return lower_fun(lambda *x: write(*x, indexed), multiple_results=False)(context, *arrays)
 
 
