@@ -12,7 +12,8 @@ from jattn.convert._images import open_images
 from jattn.convert._padding import count_real_tokens
 from jattn.linen import LinearAttention, MultiHeadAttention
 from jattn.masks import Mask, selected
-from jattn.masks._kinds import UNBOUNDED, Chunked, Window, depends_on_position, intersect
+from jattn.masks._kinds import UNBOUNDED, And, Chunked, Window, depends_on_position, intersect
+from jattn.masks._normal_form import operands
 from jattn.rope import LongRopeScaling
 from jattn.scores import ScoreMod, chain
 
@@ -66,7 +67,9 @@ class Converted(struct.PyTreeNode):
     ) -> tuple[Array, Any]:
         """The output for the next tokens, and the cache with them added."""
         is_two_sided = self.mask is None or (isinstance(self.mask, Window) and self.mask.right > 0)
-        if is_two_sided and not (self.cross or options.keys() & {"mask", "causal"}):
+        terms = operands(options.get("mask"), And)
+        is_meant = "causal" in options or any(type(t) is Window and not t.right for t in terms)
+        if is_two_sided and not (self.cross or is_meant):
             raise ValueError(
                 "This layer's tokens read later ones, so it cannot decode. Call it on the whole "
                 "sequence, or pass causal=True to decode as if it were causal."
@@ -122,6 +125,9 @@ class Converted(struct.PyTreeNode):
                 f"This layer reads the keys of layer {self.kv_from}. Call it as "
                 "layer(x, owner.project_context(owner_x))."
             )
+        for name in ("mask", "selected"):  # not every layer knows these
+            if options.get(name) is None:
+                options.pop(name, None)
         if not self._reads_positions:
             options.pop("positions", None)
         if method in _UNMASKED_METHODS:

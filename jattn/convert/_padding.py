@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jattn import masks, statistics
+from jattn import masks, positions, statistics
 from jattn._core.checks import as_array
 from jattn.masks import _kinds as kinds
 from jattn.masks._kinds import Mask
@@ -25,14 +25,15 @@ def count_real_tokens(
     is_chunked = isinstance(own, kinds.Chunked)
     if call.get("mask") is None or not (is_chunked or isinstance(score_mod, Alibi)):
         return own, None
-    if (real := _real_keys(normalize(kinds.as_mask(call["mask"])), call)) is None:
-        return own, None
-    has_started = jnp.cumsum(real, -1, dtype=jnp.int32) > 0
+    mask = normalize(kinds.as_mask(call["mask"]))
+    real = _real_keys(mask, call)
     if isinstance(own, kinds.Chunked):
-        return _chunks_from((~has_started).sum(-1, dtype=jnp.int32), own.size), None
+        return _chunks(own, mask, real, call), None
+    if real is None:
+        return own, None
     assert isinstance(score_mod, Alibi)
     # Each gap brings the keys before it one step nearer. Only differences within a row count.
-    gaps = jnp.cumsum(has_started & ~real, -1, dtype=score_mod.slopes.dtype)
+    gaps = jnp.cumsum(_has_started(real) & ~real, -1, dtype=score_mod.slopes.dtype)
     bias = -jnp.einsum("h,...k->...hk", score_mod.slopes, gaps)[..., None, :]
     if call.get("bias") is not None:
         given = as_array("bias", call["bias"]).astype(bias.dtype)
@@ -40,11 +41,31 @@ def count_real_tokens(
     return own, bias
 
 
-def _chunks_from(first: Array, size: int) -> Mask:
+def _has_started(real: Array) -> Array:
+    return jnp.cumsum(real, -1, dtype=jnp.int32) > 0
+
+
+def _chunks(own: kinds.Chunked, mask: Mask, real: Array | None, call: Mapping[str, Any]) -> Mask:
+    """Chunks count from the first real token, and in packed documents from each one's first."""
+    size, recent = own.size, masks.window(own.size - 1)
+    if documents := [each for each in operands(mask, kinds.And) if type(each) is kinds.Segments]:
+        if call.get("cache") is not None or documents[0].q_ids.shape != documents[0].k_ids.shape:
+            raise ValueError(
+                "This model's chunks count from each document's start, which earlier keys do not "
+                "show. Decode each document as an example of its own, with example_ids= if packed."
+            )
+        ids = documents[0].k_ids
+        if real is not None:  # padding at the start gets an id of its own
+            ids = ids[(None,) * (real.ndim - ids.ndim)]
+            ids = jnp.where(_has_started(real), ids, ids.max() + 1)
+        return recent & masks.segments(positions.from_segments(ids) // size)
+    if real is None:
+        return own
+
     def in_same_chunk(head: Array, query: Array, key: Array, first: Array) -> Array:
         return (query - first) // size == (key - first) // size
 
-    return masks.window(size - 1) & masks.from_fn(in_same_chunk, first)
+    return recent & masks.from_fn(in_same_chunk, (~_has_started(real)).sum(-1, dtype=jnp.int32))
 
 
 def _real_keys(mask: Mask, call: Mapping[str, Any]) -> Array | None:

@@ -92,7 +92,7 @@ def test_a_layer_that_reads_later_tokens_does_not_decode_unasked():
     layer = convert.from_torch(state, HEADS)
     cache = layer.init_cache(batch=1, capacity=len(X))
     with pytest.raises(ValueError, match="cannot decode"):
-        layer.decode(X[None], cache)
+        layer.decode(X[None], cache, mask=masks.lengths(len(X)))
     y, _ = layer.decode(X[None], cache, causal=True)
     np.testing.assert_allclose(y[0], layer(X, mask=masks.causal()), atol=1e-5)
 

@@ -88,3 +88,33 @@ def test_the_tokens_of_an_image_read_each_other(gemma):
     assert np.isnan(step(cut)).all((1, 2)).tolist() == [False, True]
     with pytest.raises(ValueError, match="ends on a token of an image"):
         layer.decode(X[:, 1:], cache, image_tokens=cut)
+
+
+def test_llama_4s_chunks_count_from_each_texts_start(tmp_path):
+    config = LLAMA | {"model_type": "llama4_text", "attention_chunk_size": 3}
+    layer = convert.from_pretrained(write(tmp_path, config, llama_weights()), 1)
+    alone, is_last = layer(X[:, 2:]), np.arange(LENGTH) >= 2
+    documents = masks.segments(np.array([0, 0, 1, 1, 1, 1, 1]))
+    padded = masks.padding(is_last)
+    for mask in (documents, padded, padded & masks.segments(np.zeros(LENGTH, int))):
+        np.testing.assert_allclose(layer(X, mask=mask)[:, 2:], alone, atol=1e-5)
+    cache = layer.init_cache(batch=2, capacity=LENGTH, window=None)
+    np.testing.assert_allclose(layer.decode(X, cache, mask=padded)[0][:, 2:], alone, atol=1e-5)
+    with pytest.raises(ValueError, match="each document"):
+        layer.decode(X, cache, mask=documents)
+
+
+@pytest.mark.nnx
+def test_a_layer_that_borrows_its_keys_in_nnx(tmp_path):
+    config = LLAMA | {"model_type": "gemma4_text", "num_kv_shared_layers": 1, "global_head_dim": 10}
+    tensors = llama_weights(q_norm__weight=10, k_norm__weight=10)
+    # Some files keep the unused key and value weights of the borrowing layer.
+    tensors |= {name.replace(".1.", ".2."): 2 * weight for name, weight in tensors.items()}
+    write(tmp_path, config | {"layer_types": ["full_attention"] * 3}, tensors)
+    owner, layer = (convert.from_pretrained(tmp_path, index) for index in (1, 2))
+    assert (owner.kv_from, layer.kv_from) == (None, 1)
+    keys = owner.project_context(X[::-1])
+    y = layer.to_nnx()(X, keys, **layer.keywords(X, keys))
+    np.testing.assert_allclose(y, layer(X, keys), atol=1e-5)
+    with pytest.raises(ValueError, match="no cache of its own"):
+        layer.init_cache(batch=2, capacity=LENGTH)
