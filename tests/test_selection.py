@@ -49,7 +49,7 @@ def run(tmp_path, monkeypatch):
     Path("tests").mkdir()
     Path("tests/test_a.py").write_text(SUITE)
     Path("pytest.ini").write_text("[pytest]\nmarkers = needs_gpu")
-    inherited = {name: value for name, value in os.environ.items() if name != "JATTN_SEED"}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JATTN_", "PYTEST_"))}
     inherited["PYTHONPATH"] = str(Path(__file__).with_name("support"))
     inherited["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 
