@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jattn._backends.reference import too_large_at_once
 from jattn._core.checks import Shape
+from jattn._engine import decode_products
 from jattn._engine.call import FEW_QUERIES, Call
 from jattn._engine.loops.online import Tiled
 from jattn._engine.loops.visit import ACCELERATOR_SCORES, STRIPS, suits_strips
@@ -66,7 +67,9 @@ def _decoding_keys(call: Call, heads: int) -> int:
     if call.keys.entry is not None and not call.keys.entries_differ:  # one layer of a stack
         stored //= call.k.shape[call.positions.rank]
     floats = 3 * heads * q_len  # for each key: XLA keeps up to three arrays of scores
-    if not call.fused_products:  # and a copy of K or V
+    if call.fused_products:  # and the sums of runs of values
+        floats += heads * q_len * call.v.shape[-1] // decode_products.RUN
+    else:  # and a copy of K or V
         floats += heads // group * max(call.k.shape[-1], call.v.shape[-1])
     return max(stored // 12 // (4 * floats), 2 * _SMALLEST_SIDE)
 

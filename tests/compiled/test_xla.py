@@ -89,6 +89,8 @@ def decoding_step(dtype, batch, heads, kv_heads, capacity, width):
         ("float32", (7,), 15, 5, 9001, 88),
         ("bfloat16", (3, 7), 15, 5, 9001, 88),
         ("bfloat16", (5,), 48, 2, 30011, 128),
+        ("bfloat16", (3,), 12, 1, 10000, 64),
+        ("bfloat16", (5,), 3, 1, 10000, 64),
     ],
     ids=str,
 )

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jattn._core.checks import Shape
 from jattn._core.squeezed import Squeezed, restore
 from jattn._core.varying import match_varying_axes
+from jattn._engine import decode_products
 from jattn._engine.call import Call
 from jattn._engine.keys import Keys
 from jattn._engine.plan.runs import EMPTY, FULL, PARTIAL, plan_for, run_starts
@@ -153,7 +154,9 @@ def _follow(ends: Array, wanted: Array, tiling: Tiling, step: Step[State], state
 
 def _strips_to_fit(call: Call, tiling: Tiling, step: Step[State], state: State) -> State:
     """For decoding: a row's keys in strips as wide as a tile, the last no wider than needed."""
-    fine = Tiling(tiling.grid, (*tiling.tile[:-1], -(-tiling.tile[-1] // _WIDTHS[-1])))
+    unit = decode_products.RUN // 2
+    narrowest = max(tiling.tile[-1] // _WIDTHS[-1] // unit, 1) * unit
+    fine = Tiling(tiling.grid, (*tiling.tile[:-1], min(narrowest, tiling.grid[-1])))
     plan, shape = plan_for(call, fine.tile), (*tiling.counts[:-1], 1)
     needed = (plan.cover != EMPTY) & (plan.starts < plan.ends)
     first = jnp.where(needed, plan.starts, fine.counts[-1]).min(-1, keepdims=True)
