@@ -29,6 +29,13 @@ def choose(indexer: Indexer, options: Options, *, top: int) -> Array:
 
 def candidates(options: Options) -> Mask | None:
     """No choice is to be spent on a key that the mask hides, or a bias of -inf."""
+    for part in () if options.mask is None else options.mask.parts():
+        if type(part) is Dense and part.array.ndim > 2 and part.array.shape[-3] > 1:
+            raise ValueError(
+                "An indexer chooses the keys for all heads at once, so a mask array's head axis "
+                f"must have size 1, got shape {part.array.shape}. To hide keys from some heads, "
+                "pass a bias of -inf."
+            )
     if (bias := options.bias) is None or bias.ndim < 2:  # attention refuses that rank
         return options.mask
     readable = bias != -jnp.inf

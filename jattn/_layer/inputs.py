@@ -32,6 +32,7 @@ class ProjectedContext(struct.PyTreeNode):
     k: Array
     v: Array
     features: int = struct.field(pytree_node=False)
+    had_positions: bool = struct.field(pytree_node=False, default=False)
 
 
 class Tokens(NamedTuple):

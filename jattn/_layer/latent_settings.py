@@ -61,8 +61,11 @@ def check(settings: LatentSettings) -> None:
     for name in ("latent_rank", "d_k", "d_v"):
         check_count(name, getattr(settings, name))
     check_count("d_rope", settings.d_rope, minimum=0)
-    if settings.rope is not None and not settings.d_rope:
-        raise ValueError("With d_rope=0 there is nothing to rotate. Pass rope=None.")
+    if settings.rope is not None and (settings.d_rope % 2 or not settings.d_rope):
+        raise ValueError(
+            f"RoPE rotates pairs of features, got d_rope={settings.d_rope}. "
+            "Give a positive even number, or pass rope=None."
+        )
     if not isinstance(settings.index_rope, Rope | None):
         raise TypeError(f"index_rope must be None or a jattn.Rope, got {settings.index_rope!r}.")
     missing = [name for name in _INDEXER if getattr(settings, name) is None]
@@ -81,13 +84,13 @@ def parameters(settings: LatentSettings, features: int) -> dict[str, Any]:
         group = projection(settings, name, inputs, outputs)
         tree[name] = group if name in _BIASED else {"kernel": group["kernel"]}
 
-    x = seeks = {"embed": features}
+    x = query_source = {"embed": features}
     latent, heads = {"latent": settings.latent_rank}, {"heads": settings.num_heads}
     if settings.query_rank:
-        seeks = {"query_latent": settings.query_rank}
-        add("query_down", x, seeks)
-        tree["query_norm"] = norm(seeks)
-    add("query", seeks, heads | {"kv": settings.d_k + settings.d_rope})
+        query_source = {"query_latent": settings.query_rank}
+        add("query_down", x, query_source)
+        tree["query_norm"] = norm(query_source)
+    add("query", query_source, heads | {"kv": settings.d_k + settings.d_rope})
     add("latent", x, {"latent": settings.latent_rank + settings.d_rope})
     tree["latent_norm"] = norm(latent)
     add("key", latent, heads | {"kv": settings.d_k})
@@ -95,7 +98,7 @@ def parameters(settings: LatentSettings, features: int) -> dict[str, Any]:
     add("out", heads | {"kv": settings.d_v}, {"embed": settings.out_features or features})
     if settings.index_heads and settings.index_d_k:
         index_heads, width = {"index_heads": settings.index_heads}, {"kv": settings.index_d_k}
-        add("index_query", seeks, index_heads | width)
+        add("index_query", query_source, index_heads | width)
         add("index_key", x, width)
         tree["index_key_norm"] = norm(width) | {"bias": Parameter.of(width, settings.bias_init)}
         add("index_weights", x, index_heads)

@@ -14,6 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jattn._core import qwix
+from jattn._core.checks import concrete
+from jattn._core.nan import nan_where
 from jattn._engine.sharding.shards import names_in, replicate
 
 
@@ -27,10 +29,14 @@ def project(
     out_sharding: Any = None,
 ) -> Array:
     """[..., features] -> [..., heads, d], or back, in x's type."""
-    if isinstance(x, np.ndarray):
-        is_identity = x.shape == (len(x), len(x)) and x is _identity(len(x), x.dtype)
-        if is_identity and bias is None and not _is_patched():
-            return kernel.astype(x.dtype)
+    if isinstance(x, np.ndarray):  # perhaps from `matrix_of`
+        is_probe = x.shape in ((1, x.shape[-1]), (x.shape[-1],) * 2) and not x.flags.writeable
+        if is_probe and bias is None and not _is_patched():
+            identity, zeros = _probes(x.shape[-1], x.dtype)
+            if x is identity:
+                return kernel.astype(x.dtype)
+            if x is zeros:
+                return np.zeros((1, *kernel.shape[1:]), x.dtype)  # type: ignore[return-value]
         x = jnp.asarray(x)
     count = 2 if from_heads else 1
     out_sharding = _sharding(x, kernel, from_heads) if out_sharding is None else out_sharding
@@ -46,19 +52,31 @@ def project(
     return y if bias is None else _add_bias(y, bias)
 
 
-def matrix_of(projection: Callable[[Any], Array], features: int, dtype: DTypeLike) -> Array:
-    """The kernel of a linear projection, with whatever LoRA or a user's wrapper adds to it.
+def matrix_of(
+    name: str, projection: Callable[[Any], Array], features: int, dtype: DTypeLike
+) -> Array:
+    """The kernel of a projection, with whatever LoRA or a user's wrapper adds to it.
 
-    That is its result for the identity matrix, which `project` knows and need not multiply.
+    That is its result for the identity matrix, which `project` knows and need not multiply. One
+    with a bias has no such matrix: it is refused, or gives NaN if its values are traced.
     """
-    return projection(_identity(features, jnp.dtype(dtype)))
+    matrix, bias = map(projection, _probes(features, jnp.dtype(dtype)))
+    if (known := concrete(bias)) is None:
+        return nan_where((bias != 0).any(), matrix)
+    if known.any():
+        raise ValueError(
+            f"To decode, the {name} projection must be a plain matrix product, but it adds a bias. "
+            "Build the module in its place with use_bias=False."
+        )
+    return matrix
 
 
 @cache
-def _identity(size: int, dtype: np.dtype) -> np.ndarray:
-    matrix = np.eye(size, dtype=dtype)
-    matrix.flags.writeable = False
-    return matrix
+def _probes(features: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The identity matrix, and a row of zeros."""
+    rows = np.eye(features + 1, features, dtype=dtype)
+    rows.flags.writeable = False
+    return rows[:-1], rows[-1:]
 
 
 def check_all_read(kernel: Any, held: Iterable[str]) -> None:

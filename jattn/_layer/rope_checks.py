@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from jattn._layer.decoding import longest_sequence
-from jattn._layer.inputs import Tokens
+from jattn._layer.inputs import ProjectedContext, Tokens
 from jattn.rope import LongRopeScaling, Rope
 
 
@@ -16,6 +16,13 @@ def check_placed(settings: Any, tokens: Tokens, q_offset: Any) -> None:
             f"There are {q_len} queries and {tokens.k_len} keys, so "
             f"{'RoPE' if settings.rope else 'query_scale'} needs to know where the queries stand. "
             "Pass positions, or q_offset (0 if both start together)."
+        )
+    is_same_text = settings.shared_kv and tokens.k_len == q_len and q_offset is None
+    shared = tokens.context if isinstance(tokens.context, ProjectedContext) else None
+    if is_same_text and settings.rope and shared and shared.had_positions != is_given:
+        raise ValueError(
+            "Shared keys are those of the queries' own tokens, so both need the same positions. "
+            "Pass them to the owner's project_context and to this layer, or to neither."
         )
 
 

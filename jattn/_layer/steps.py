@@ -35,7 +35,7 @@ class Layer(Steps):
         source = heads.zero_nonfinite_tokens(cast(context, self._dtype(context)))
         rope = resolve_longrope(self.settings.rope)
         k, v = heads.to_heads(self._keys_and_values(source, rope, positions))
-        return ProjectedContext(k, v, context.shape[-1])
+        return ProjectedContext(k, v, context.shape[-1], positions is not None)
 
     def project_heads(self, tokens: Tokens) -> tuple[Array, Array, Array]:
         if tokens.positions is not None:  # the keys may be meant for a cache
@@ -112,7 +112,8 @@ class Layer(Steps):
 
         x, rope = cast(x, dtype), rope_for(self.settings.rope, tokens, q_offset, cache)
         from_x = source(x)
-        q = self._normed(self._run_projection("query", from_x), 0).replace(
+        raw, (query_norm, _) = self._run_projection("query", from_x), norm_names(self.settings)
+        q = self._with_norm(raw, self.settings.qk_norm, query_norm).replace(
             rope=rope, positions=positions, start=q_offset, query_scale=self.settings.query_scale
         )
         kv: QKV
@@ -126,7 +127,7 @@ class Layer(Steps):
         elif self.settings.shared_kv:
             raise ValueError(
                 "A layer with shared_kv=True reads another layer's keys and values. "
-                "Call it as layer(x, owner.project_context(owner_x))."
+                "Pass owner.project_context(owner_x) as its context, after x."
             )
         elif context is None:
             kv = self._keys_and_values(from_x, rope, positions)
@@ -138,12 +139,9 @@ class Layer(Steps):
     def _keys_and_values(self, source: Source, rope: Rope | None, positions: Array | None) -> QKV:
         settings, raw = self.settings, self._run_projection("key", source)
         v = raw if settings.values_from_keys else self._run_projection("value", source)
-        k = self._normed(raw, 1).replace(rope=rope, positions=positions)
+        _, key_norm = norm_names(settings)
+        k = self._with_norm(raw, settings.qk_norm, key_norm).replace(rope=rope, positions=positions)
         return k, self._with_norm(v, settings.value_norm, "value_norm")
-
-    def _normed(self, raw: Projected, which: int) -> Projected:
-        """With `qk_norm`: 0 is the queries' and 1 the keys'."""
-        return self._with_norm(raw, self.settings.qk_norm, norm_names(self.settings)[which])
 
     def _with_sinks(self, inputs: Inputs) -> Options:
         if not self.settings.sinks:

@@ -33,6 +33,11 @@ def test_the_indexer_spends_no_choice_on_padding(as_bias):
     oracle.assert_close(y[VALID], wanted[VALID])
 
 
+def test_the_indexer_refuses_a_mask_for_each_head():
+    with pytest.raises(ValueError, match="for all heads at once"):
+        latent.Linen(**INDEXED)(X, mask=np.ones((2, 3, 10, 10), bool))
+
+
 def test_another_layer_can_read_the_indexers_choice():
     layer, reader = latent.Linen(**INDEXED), latent.Linen(**FULL)
     _, chosen = layer(X, mask=masks.causal(), return_selected=True)
@@ -93,6 +98,7 @@ def test_it_pickles(build):
         ({"index_top": 4}, "index_heads and index_d_k"),
         ({"index_rope": jattn.Rope("half")}, "needs index_top"),
         ({"d_rope": 0}, "rope=None"),
+        ({"d_rope": 3}, "d_rope=3"),
         ({"latent_rank": 0}, "at least 1"),
         ({"use_bias": ("key",)}, "names from"),
         ({"use_bias": ("query_down",)}, "query_rank"),

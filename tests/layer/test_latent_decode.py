@@ -234,3 +234,20 @@ def test_a_prompt_longer_than_a_rolling_cache():
     layer = latent.Linen(**FULL)
     y, _ = decoded(layer, empty(layer, window=6, capacity=8))
     oracle.assert_close(y, latent.expected(layer, X, CAUSAL & ~np.tri(41, k=-7, dtype=bool)))
+
+
+@pytest.mark.nnx
+def test_an_up_projection_with_a_bias_is_refused():
+    layer, ones = latent.Nnx(**FULL).module, jax.nn.initializers.ones
+    layer.value = nnx.LinearGeneral(7, (3, 6), bias_init=ones, rngs=nnx.Rngs(0))
+    cache = layer.init_cache(batch=2, capacity=4)
+    with jax.numpy_rank_promotion("allow"):
+        with pytest.raises(ValueError, match="adds a bias"):
+            layer.decode(X[:, :1], cache)
+        y, _ = nnx.jit(lambda layer: layer.decode(X[:, :1], cache))(layer)
+    assert np.isnan(y).all()
+
+
+def test_the_cache_of_a_layer_without_an_indexer_is_refused():
+    with pytest.raises(ValueError, match="this layer's init_cache"):
+        latent.Linen(**INDEXED)(X, empty(latent.Linen(**FULL)), method="decode")

@@ -86,6 +86,10 @@ def test_a_layer_reads_the_keys_of_another(build):
     oracle.assert_close(reader(x, shared, positions=positions, mask=masks.causal()), wanted)
     with pytest.raises(ValueError, match=r"owner\.project_context"):
         reader(x)
+    with pytest.raises(ValueError, match="same positions"):
+        reader(x, shared)
+    with pytest.raises(ValueError, match="same positions"):
+        reader(x, owner(X, method="project_context"), positions=positions)
     with pytest.raises(ValueError, match="no keys of its own"):
         reader(method="init_cache", batch=2, capacity=8)
 
