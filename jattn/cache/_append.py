@@ -7,20 +7,16 @@ from jattn.cache import _rows
 from jattn.cache._slots import Rolling, slots_of
 from jattn.cache._state import State, edit, left_to_xla, split_as
 from jattn.cache._storage import Rows, storage_of
-from jattn.cache._tokens import Padded
-
-
-def give_back(cache: State) -> State:
-    """Free the pages that a rolling cache has left behind."""
-    return cache if cache.oldest is None else _give_back(cache)
+from jattn.cache._tokens import Tokens
 
 
 @edit
-def _give_back(cache: State) -> State:
-    return Rolling(cache).without_old_pages()
+def release_old_pages(cache: State, counts: Array) -> State:
+    """For a rolling paged cache, after a step."""
+    return Rolling(cache).after_step(counts)
 
 
-def reserve(cache: State, tokens: Padded) -> tuple[State, Padded]:
+def reserve(cache: State, tokens: Tokens) -> tuple[State, Tokens]:
     """Make room for the tokens. An example that overflows, or has before, is left with none."""
     if cache.page_table is not None:
         cache = _reserve_pages(cache, tokens.counts)
@@ -34,7 +30,7 @@ def _reserve_pages(cache: State, counts: Array) -> State:
     return storage_of(cache).reserve(slots.spans(slots.end, end))
 
 
-def write(cache: State, rows: Rows, tokens: Padded) -> State:
+def write(cache: State, rows: Rows, tokens: Tokens) -> State:
     """Put rows in the room that `reserve` made. They include `positions`, if the cache has it."""
     slots, examples = slots_of(cache), tokens.examples
     first = tokens.spread(slots.end)
@@ -60,10 +56,10 @@ def read(cache: State, slots: Array, examples: Array | None = None) -> Rows:
     return rows
 
 
-def set_aside(cache: State, rows: Rows, tokens: Padded) -> tuple[Rows, Rows]:
+def set_aside(cache: State, rows: Rows, tokens: Tokens) -> tuple[Rows, Rows]:
     """The rows to write to a ring, and for each the one that it displaces, with its position."""
 
-    def both(cache: State, rows: Rows, tokens: Padded) -> tuple[Rows, Rows]:
+    def both(cache: State, rows: Rows, tokens: Tokens) -> tuple[Rows, Rows]:
         ring, start = Rolling(cache), tokens.spread(cache.lengths)
         positions, axis = start + tokens.offsets - ring.size, start.ndim
         old = read(cache, ring.slot_of(positions, start), tokens.examples)

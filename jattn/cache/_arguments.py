@@ -53,7 +53,8 @@ def check_sizes(
 def per_example(name: str, x: Any, batch: Shape) -> Any:
     """`x` with all of the batch's axes. It may lack the first, which is a stack's layers."""
     if x.shape not in ((), batch, batch[1:]):
-        raise ValueError(f"{name} must have shape {batch}, one per example, got {x.shape}.")
+        shapes = f"{batch[1:]} or {batch}" if len(batch) > 1 else batch
+        raise ValueError(f"{name} must have shape {shapes}, one per example, got {x.shape}.")
     return x[(None,) * (len(batch) - x.ndim)]
 
 
@@ -124,6 +125,8 @@ def as_lengths(lengths: Any, batch: Shape) -> Array:
 def as_index_lists(name: str, value: Any, batch: Shape, heads: Shape, limit: Any) -> Array:
     """[*batch, *heads, n] in int32. Raises if a list is known not to be valid below `limit`."""
     lists, wanted = as_indices(name, value), (*batch, *heads)
+    if not batch and lists.shape[: -len(wanted) - 1] == (1,):  # written for any batch
+        lists = lists[0]
     missing = len(wanted) + 1 - lists.ndim
     leading = (1,) * missing + lists.shape[:-1]
     may_lack_layers = len(batch) > 1

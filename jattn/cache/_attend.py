@@ -20,7 +20,7 @@ from jattn.cache._slots import positions_by_head, slots_of
 from jattn.cache._state import State, calibration, left_to_xla
 from jattn.cache._step import Step
 from jattn.cache._storage import Rows, as_keys, one_by_one, storage_of
-from jattn.cache._tokens import Group, Padded
+from jattn.cache._tokens import Group, Tokens
 from jattn.masks._kinds import Dense, Lengths, intersect
 
 
@@ -29,7 +29,7 @@ class Queries(NamedTuple):
 
     q: Array
     start: Array  # the position of each example's first query
-    tokens: Padded
+    tokens: Tokens
     cache: State  # this layer's
     displaced: Rows | None  # from `set_aside`
     step: Step

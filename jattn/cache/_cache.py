@@ -72,7 +72,7 @@ class KVCache(State):
         `k * k_scale[..., None] * k_spread + k_mean`.
         """
         d_v = d_k if d_v is None else d_v
-        batch = batch if isinstance(batch, tuple) else (batch,)
+        batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
         for size in batch:
             if not jax.export.is_symbolic_dim(size):
                 check_count("batch", size, minimum=0)
@@ -109,9 +109,10 @@ class KVCache(State):
         lengths: ArrayLike | None = None,
         *,
         layer: ArrayLike | None = None,
+        example_ids: ArrayLike | None = None,
     ) -> "KVCache":
         """Store new tokens as `decode` does, and attend to nothing."""
-        return _decode.append(self, k, v, lengths, layer)
+        return _decode.append(self, k, v, lengths, layer, example_ids)
 
     def read(self, layer: ArrayLike | None = None) -> tuple[Array, Array, Array]:
         """A copy of the keys and the values as floats, and the position in each slot, or -1.
@@ -153,6 +154,8 @@ class KVCache(State):
         path = None if keep is None else as_index_lists("keep", keep, batch, (), limit=n)
         cache = _edits.rewind(self, count, path)
         why = "This rewind needs keys that the rolling cache has overwritten. Give it more capacity"
+        if self._is_paged:
+            why += ". With pages, it holds only its last step or a page behind the window"
         if keep is not None and self.window is None:
             why = "keep must list tokens among the last n, which select must have left whole"
         if keep is not None and self._is_paged:

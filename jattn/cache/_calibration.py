@@ -14,9 +14,9 @@ from jattn._core.varying import match_varying_axes
 from jattn.cache import _rows
 from jattn.cache._rows import count_from
 from jattn.cache._slots import slots_of
-from jattn.cache._state import State, calibration, edit, sizes, stored
+from jattn.cache._state import State, edit, sizes
 from jattn.cache._storage import Rows, storage_of
-from jattn.cache._tokens import Padded
+from jattn.cache._tokens import Tokens
 
 _FEW = 16
 _SAMPLE = 64  # this many stored keys stand for them all, and as many new ones
@@ -24,6 +24,7 @@ _WORTH_IT = 1.5  # the factor by which the error's variance must fall, as roundi
 _OUTLIER = 8.0  # a key this many times the usual size has no say
 _MOST_HEADROOM = 8.0  # the most that a feature's spread is widened by
 _LEAST_SPREAD = 2.0**-10  # for keys that are all the same
+_REFITTED = ("k", "k_scale", "k_mean", "k_spread")
 
 
 class Normalization(NamedTuple):
@@ -44,7 +45,7 @@ def quantize(name: str, rows: Array) -> Rows:
 
 @edit
 def calibrate(
-    cache: State, q: Array | None, k: Array, tokens: Padded, readable: Array | None
+    cache: State, q: Array | None, k: Array, tokens: Tokens, readable: Array | None
 ) -> State:
     """Take new tokens into account, before they are stored.
 
@@ -74,15 +75,13 @@ def calibrate(
         return ~carry[0], {name: getattr(after, name) for name in carry[1]}
 
     # A loop that runs at most once, because `lax.cond` would copy the arrays.
-    changing = {
-        name: x for name, x in (stored(cache) | calibration(cache)).items() if name[0] == "k"
-    }
+    changing = {name: getattr(cache, name) for name in _REFITTED}
     carry = heads.any(), match_varying_axes(changing, (k, usable))
     return cache.replace(**lax.while_loop(lambda carry: carry[0], fit, carry)[1])
 
 
 def _fit(
-    cache: State, k: Array, usable: Array, tokens: Padded, readable: Array | None, heads: Array
+    cache: State, k: Array, usable: Array, tokens: Tokens, readable: Array | None, heads: Array
 ) -> State:
     heads &= ~storage_of(cache).is_shared()[..., None]  # rounding again would write those pages
     old = Normalization(cache.k_mean, cache.k_spread)

@@ -14,7 +14,7 @@ from jattn._engine.sharding.shards import repeat_shared_kv_heads
 from jattn.cache._calibration import as_float32, calibrate, quantize
 from jattn.cache._state import State, sizes
 from jattn.cache._storage import Rows
-from jattn.cache._tokens import Padded
+from jattn.cache._tokens import Tokens
 from jattn.functional import widen
 from jattn.scores._kinds import Alibi, Chain, RelativeBias, Shift
 
@@ -28,11 +28,11 @@ class Codec:
         """The codec's own fields, each [*heads, ...], where `heads` is (*batch, kv_heads)."""
         return {}
 
-    def calibrate(self, cache: State, q: Any, k: Array, tokens: Padded, readable: Any) -> State:
+    def calibrate(self, cache: State, q: Any, k: Array, tokens: Tokens, readable: Any) -> State:
         """Update those fields before new tokens are stored. q and `readable` may be None."""
         return cache
 
-    def encode(self, cache: State, k: Array, v: Array, tokens: Padded) -> Rows:
+    def encode(self, cache: State, k: Array, v: Array, tokens: Tokens) -> Rows:
         return {"k": k.astype(cache.k.dtype), "v": v.astype(cache.k.dtype)}
 
     def decode(self, cache: State, rows: Rows) -> tuple[Array, Array]:
@@ -67,10 +67,10 @@ class Int8(Codec):
         neutral = {"k_mean": 0, "k_spread": 1, "q_squares": 0}
         return {name: jnp.full((*heads, 1, d_k), x, jnp.float32) for name, x in neutral.items()}
 
-    def calibrate(self, cache: State, q: Any, k: Array, tokens: Padded, readable: Any) -> State:
+    def calibrate(self, cache: State, q: Any, k: Array, tokens: Tokens, readable: Any) -> State:
         return calibrate(cache, q, k, tokens, readable)
 
-    def encode(self, cache: State, k: Array, v: Array, tokens: Padded) -> Rows:
+    def encode(self, cache: State, k: Array, v: Array, tokens: Tokens) -> Rows:
         mean, spread = tokens.spread_heads(cache.k_mean), tokens.spread_heads(cache.k_spread)
         return quantize("k", (as_float32(k) - mean) / spread) | quantize("v", as_float32(v))
 

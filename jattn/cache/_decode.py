@@ -22,6 +22,7 @@ from jattn.cache._mask_arrays import for_group
 from jattn.cache._slots import slots_of
 from jattn.cache._state import (
     State,
+    calibration,
     edit,
     left_to_xla,
     of_layer,
@@ -32,7 +33,7 @@ from jattn.cache._state import (
 )
 from jattn.cache._step import Step, check_slots_are_positions
 from jattn.cache._storage import Rows
-from jattn.cache._tokens import Group, Padded
+from jattn.cache._tokens import Group, Tokens
 
 _OPTIONS = ("mask", "bias", "score_mod", "sinks", "scale", "dropout_rate", "rng", "precision")
 _KEYWORDS = (*_OPTIONS, "backend", "return_lse", "lengths", "causal", "layer", "example_ids")
@@ -101,11 +102,11 @@ def decode(
 
 
 @without_qwix
-def append(cache: State, k: Any, v: Any, lengths: Any, layer: Any) -> Any:
+def append(cache: State, k: Any, v: Any, lengths: Any, layer: Any, example_ids: Any) -> Any:
     """`KVCache.append`"""
     k, v = _as_keys_and_values(k, v)
     grid = grid_of(k, k, v)
-    step = Step.of(cache, grid.batch, grid.k_len, lengths, True, layer, None)
+    step = Step.of(cache, grid.batch, grid.k_len, lengths, True, layer, None, example_ids)
     after = _compiled_append(k, v, cache, step)
     step.raise_if_failed(cache, after)
     return after
@@ -210,7 +211,7 @@ def ready_after(output: Array, cache: State) -> State:
     return cache.replace(overflowed=cache.overflowed | ((x < 0) & (x > 0)))
 
 
-def _checked(stack: State, step: Step) -> tuple[State, Padded]:
+def _checked(stack: State, step: Step) -> tuple[State, Tokens]:
     """This layer's cache, with the examples that cannot take the step marked as overflowed."""
     cache = of_layer(stack, step.layer)
     tokens = step.tokens(cache)
@@ -228,7 +229,7 @@ def _grid_of(group: Group, grid: Grid) -> Grid:
 
 @edit
 def _refuse_unclear_masks(
-    cache: State, tokens: Padded, start: Array, options: Options, *, grid: Grid
+    cache: State, tokens: Tokens, start: Array, options: Options, *, grid: Grid
 ) -> State:
     def of_group(group: Group) -> tuple[Array, Array]:
         own, by_slot = for_group(options, group, grid), slots_of(cache).are_positions
@@ -242,15 +243,15 @@ def _refuse_unclear_masks(
     return cache.replace(overflowed=cache.overflowed | (opens & ordered))
 
 
-def _readable(cache: State, tokens: Padded, options: Options, grid: Grid) -> Array | None:
+def _readable(cache: State, tokens: Tokens, options: Options, grid: Grid) -> Array | None:
     """For a codec that learns from the keys: the slots that are no padding, if any may be."""
 
-    def find(start: Array, tokens: Padded, options: Options) -> Array | None:
+    def find(start: Array, tokens: Tokens, options: Options) -> Array | None:
         group = tokens.with_last_token()
         own = for_group(options, group, grid)
         return readable_slots(own, _grid_of(group, grid), start + group.offsets, group.counts)
 
-    if not codec_for(cache.k.dtype).empty_calibration((), 0):
+    if not calibration(cache):
         return None
     specs = jax.P(*shards.type_spec(cache.lengths))
     return left_to_xla(find, specs, cache.lengths, tokens, options)
@@ -261,10 +262,10 @@ def _encode_and_write(
     q: Any,
     k: Array,
     v: Array,
-    tokens: Padded,
+    tokens: Tokens,
     readable: Any,
     sets_aside: bool = False,
-) -> tuple[State, Padded, Rows | None]:
+) -> tuple[State, Tokens, Rows | None]:
     """The cache with the tokens, those that found room, and the keys that they displaced."""
     if sizes(cache) != head_sizes(k, v):
         raise ValueError(
@@ -272,7 +273,7 @@ def _encode_and_write(
             f"{head_sizes(k, v)}. Create the cache with the layer's sizes."
         )
     codec, displaced = codec_for(cache.k.dtype), None
-    cache, tokens = _append.reserve(_append.give_back(cache), tokens)
+    cache, tokens = _append.reserve(cache, tokens)
     cache = codec.calibrate(cache, q, k, tokens, readable)
     rows = {n: x for n, x in codec.encode(cache, k, v, tokens).items() if n in stored(cache)}
     if cache.positions is not None:
@@ -280,4 +281,7 @@ def _encode_and_write(
         rows["positions"] = positions + jnp.zeros_like(k[..., 0], jnp.int32)
     if sets_aside and slots_of(cache).displaces(tokens.seq):
         rows, displaced = _append.set_aside(cache, rows, tokens)
-    return _append.write(cache, rows, tokens), tokens, displaced
+    cache = _append.write(cache, rows, tokens)
+    if cache.oldest is not None:
+        cache = _append.release_old_pages(cache, tokens.counts)
+    return cache, tokens, displaced

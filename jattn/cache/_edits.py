@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._core.checks import INT32_MAX
+from jattn._core.nan import nan_where
 from jattn._engine.sharding.shards import type_spec
 from jattn.cache import _append
 from jattn.cache._arguments import lists_are_valid
@@ -91,7 +92,6 @@ def reorder(cache: State, order: Array) -> State:
 @jax.jit
 def fits(cache: State, counts: Array) -> Array:
     def check(cache: State, counts: Array) -> Array:
-        cache = _append.give_back(cache)
         slots, room = slots_of(cache), INT32_MAX - _LONGEST_STEP - cache.lengths
         able = ~cache.overflowed & (counts >= 0) & (counts <= slots.limit - slots.end)
         able &= slots.are_positions | (counts == 0) | (room >= counts)
@@ -110,7 +110,11 @@ def read(stack: State, layer: Array | None) -> tuple[Array, Array, Array]:
         return where_rows(positions >= 0, k, 0), where_rows(positions >= 0, v, 0), positions
 
     cache = of_layer(stack, layer)
-    return left_to_xla(floats, examples_then_heads(cache), cache)
+    k, v, positions = left_to_xla(floats, examples_then_heads(cache), cache)
+    if layer is None:
+        return k, v, positions
+    missing = (layer < 0) | (layer >= len(stack.lengths))
+    return nan_where(missing, k), nan_where(missing, v), jnp.where(missing, -1, positions)
 
 
 @jax.jit

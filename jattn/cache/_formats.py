@@ -6,7 +6,7 @@ from flax import serialization
 
 from jattn._core.export import register_for_export
 from jattn.cache._codecs import codec_for
-from jattn.cache._state import SETTINGS, State, arrays
+from jattn.cache._state import State, arrays
 from jattn.cache._storage import with_pool_guard
 
 
@@ -27,14 +27,15 @@ def register(cls: type[State]) -> None:
 
 def _settings(cache: State) -> dict[str, int]:
     """They say what the slots mean, so they are saved too. -1 stands for None."""
-    return {name: -1 if (x := getattr(cache, name)) is None else int(x) for name in SETTINGS}
+    values = {"window": cache.window, "keep": cache.keep, "max_tokens": cache.max_tokens}
+    return {name: -1 if x is None else int(x) for name, x in values.items()}
 
 
 def _to_state_dict(cache: State) -> dict[str, Any]:
     return serialization.to_state_dict(arrays(cache)) | _settings(cache)
 
 
-def _from_state_dict(target: State, saved: dict[str, Any]) -> State:
+def _from_state_dict(target: State, saved: dict[str, Any]) -> Any:
     wanted, saved = _settings(target), dict(saved)
     found = {name: int(saved.pop(name, x)) for name, x in wanted.items()}
     if found != wanted:
@@ -49,4 +50,4 @@ def _from_state_dict(target: State, saved: dict[str, Any]) -> State:
             f"The saved cache has {sorted(saved)}, but this one has {sorted(arrays(target))}. "
             "Create it as the saved one was. For positions, call select([[[-1]]]) on it."
         )
-    return target.replace(**serialization.from_state_dict(arrays(target), saved))
+    return with_pool_guard(target.replace(**serialization.from_state_dict(arrays(target), saved)))

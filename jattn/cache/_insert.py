@@ -87,7 +87,7 @@ def _converted(other: State, like: State, capacity: int) -> tuple[State, Array, 
     part = part._of(vars(part) | fields | {"overflowed": other.overflowed | failed})
     if like.window is not None:
         ring = Rolling(part)
-        part = ring.with_lost(slots_of(other).is_lost(ring.by_turn()))
+        part = ring.with_lost(slots_of(other).is_lost(ring.latest_positions()))
     part = slots_of(part).truncated(jnp.where(failed, 0, part.lengths))
     return part, (sources >= 0).any(-2), origins
 
@@ -102,7 +102,7 @@ def _side_by_side(other: State, capacity: int, width: int) -> tuple[Array, Array
 
 def _by_turn(other: State, ring: Rolling) -> tuple[Array, Array]:
     """The same, where the new slots are a ring's."""
-    slots, turn, end = slots_of(other), ring.by_turn(), other.lengths[..., None]
+    slots, turn, end = slots_of(other), ring.latest_positions(), other.lengths[..., None]
     positions = slots.held_positions()
     targets = jnp.where(positions >= 0, ring.slot_of(positions, end[..., None]), ring.capacity)
     sources = jnp.full((*targets.shape[:-1], ring.capacity), -1, jnp.int32)

@@ -156,7 +156,10 @@ class Pairs(NamedTuple):
 def conflicts(
     options: Options, grid: Grid, by_slot: bool, start: Array, counts: Array, end: Array
 ) -> tuple[Array, Array]:
-    """For each entry of the batch, two flags. An example that has both is refused."""
+    """For each entry of the batch: does it open a later key, and is there a reason to refuse that?
+
+    In a packed step, the two may show in different blocks of one example.
+    """
 
     def pairs(mask: Mask | None) -> Pairs:
         assert mask is not None
@@ -223,39 +226,45 @@ def _opens_and_has_order(pairs: Pairs) -> tuple[Array, Array]:
     is_live = pairs.allows(keys=query) & (query < stop)
     if pairs.is_known_everywhere:
         at = key.mT
-        stops = pairs.allows(at, at) & ~pairs.allows(at, at + 1)
-        may_be = known = _any(stops & pairs.allows(at + 1, at) & pairs.allows(at + 1, at + 1))
-        may_be |= _any(is_live & ~pairs.allows(keys=query + 1))
+        skips_next = pairs.allows(at, at) & ~pairs.allows(at, at + 1)
+        may_have_order = has_order = _any(
+            skips_next & pairs.allows(at + 1, at) & pairs.allows(at + 1, at + 1)
+        )
+        may_have_order |= _any(is_live & ~pairs.allows(keys=query + 1))
     else:
-        may_be = _any(is_live & ~pairs.allows(keys=query + 1) & (query + 1 < end))
+        may_have_order = _any(is_live & ~pairs.allows(keys=query + 1) & (query + 1 < end))
         # Tokens that all read each other, and nothing after some key, may be an image or a prefix.
         first, last = (
             jnp.where(pairs.allows(row), key, -1).max(-1, keepdims=True)
             for row in (start, stop - 1)
         )
-        known = (stop > start + 1) & (first == last) & (last >= stop - 1) & (last < key[..., -1:])
-        known |= may_be & (stop < end)  # the later query may lie in another block of a packed step
-        may_be |= known
+        has_order = (
+            (stop > start + 1) & (first == last) & (last >= stop - 1) & (last < key[..., -1:])
+        )
+        has_order |= may_have_order & (
+            stop < end
+        )  # the later query may lie in another block of a packed step
+        may_have_order |= has_order
 
     def look(rows: Array) -> tuple[Array, Array]:
         later = pairs.allows(rows) & (key > rows)
         # A look-up past its array's end repeats the last entry, and then reads all keys to come.
         later &= (key < end) | ~later[..., -1:]
-        one_way = pairs.allows(keys=rows.mT).mT & ~pairs.allows(rows, query.mT)
-        stops = pairs.allows(rows, rows) & ~pairs.allows(rows, rows + 1)
-        return later, one_way & is_live.mT & (query.mT > rows) & stops
+        read_one_way = pairs.allows(keys=rows.mT).mT & ~pairs.allows(rows, query.mT)
+        skips_next = pairs.allows(rows, rows) & ~pairs.allows(rows, rows + 1)
+        return later, read_one_way & is_live.mT & (query.mT > rows) & skips_next
 
     def only_if(flags: Array, find: Callable[[], Any], otherwise: Any) -> Any:
         """One row is quicker to look at than a GPU is to take a branch."""
         return find() if query.shape[-2] == 1 else lax.cond(flags.any(), find, lambda: otherwise)
 
-    def look_closely() -> tuple[Array, Array]:
+    def check_all_rows() -> tuple[Array, Array]:
         opens, ordered = pairs.each_block(look)
         opens = only_if(opens, lambda: opens & ~_is_window_with_sinks(pairs), opens)
-        return opens | neither, ordered | known | neither
+        return opens | no_flags, ordered | has_order | no_flags
 
-    neither = jnp.zeros_like(may_be)
-    return only_if(may_be, look_closely, (neither, neither))
+    no_flags = jnp.zeros_like(may_have_order)
+    return only_if(may_have_order, check_all_rows, (no_flags, no_flags))
 
 
 def _any(flags: Array) -> Array:

@@ -15,16 +15,16 @@ from jattn.cache._storage import Spans, storage_of
 from jattn.masks import Mask, lengths, window
 
 
-def slots_of(cache: State) -> "InOrder":
+def slots_of(cache: State) -> "Slots":
     if cache.window is not None:
         return Rolling(cache)
     return (InOrder if cache.positions is None else Evicted)(cache)
 
 
-class InOrder:
-    """The token at position p is in slot p."""
+class Slots:
+    """Filled from the first one on, unless a subclass says otherwise."""
 
-    are_positions = True  # so no position reaches the capacity, and a mask may go by slot
+    are_positions = False  # if so, no position reaches the capacity, and a mask may go by slot
 
     def __init__(self, cache: State) -> None:
         self.cache, self.capacity = cache, cache.capacity
@@ -90,10 +90,14 @@ class InOrder:
         return count_from(jnp.zeros_like(self.cache.lengths), self.capacity)
 
 
-class Evicted(InOrder):
-    """After `select`, `cache.positions` says where each slot's token stands."""
+class InOrder(Slots):
+    """The token at position p is in slot p."""
 
-    are_positions = False
+    are_positions = True
+
+
+class Evicted(Slots):
+    """After `select`, `cache.positions` says where each slot's token stands."""
 
     @property
     def end(self) -> Array:
@@ -122,15 +126,13 @@ class Evicted(InOrder):
         return release(after.replace(positions=jnp.where(moves[..., None, :], positions, kept)))
 
 
-class Rolling(InOrder):
+class Rolling(Slots):
     """The first `keep` slots stay, and the others are used in turn.
 
     After a rewind, a forgotten token's slot would pass for that of the older one that it replaced.
     That older token is lost. With pages, all before `cache.oldest` are. Without, the stored format
     has no leaf to spare, so the slot itself is marked: see `_marks`.
     """
-
-    are_positions = False
 
     def __init__(self, cache: State) -> None:
         super().__init__(cache)
@@ -158,16 +160,16 @@ class Rolling(InOrder):
     def positions(self) -> Array:
         if self.cache.positions is not None:
             return self.cache.positions
-        return self.by_turn()[..., None, :]
+        return self.latest_positions()[..., None, :]
 
-    def by_turn(self) -> Array:
+    def latest_positions(self) -> Array:
         """[*batch, capacity]: the last position that each slot was given."""
         slots, last = self._all(), self.cache.lengths[..., None] - 1
         in_turn = last - (last - slots) % self.size
         return jnp.where(slots > last, -1, jnp.where(slots < self.keep, slots, in_turn))
 
     def held_positions(self) -> Array:
-        return jnp.where(self.is_lost(self.by_turn())[..., None, :], -1, self.positions())
+        return jnp.where(self.is_lost(self.latest_positions())[..., None, :], -1, self.positions())
 
     def mask(self, ahead: int | None) -> Mask | None:
         recent = window(self.window, ahead)
@@ -191,15 +193,16 @@ class Rolling(InOrder):
     def lacks_keys_for(self, position: Array) -> Array:
         return self.is_lost(jnp.maximum(position - self.window, self.keep)[..., None])[..., 0]
 
-    def without_old_pages(self) -> State:
-        """Give back the pages behind the window, but for a page's worth to rewind into."""
+    def after_step(self, counts: Array) -> State:
+        """Give back the pages behind the window, but for what the step, or a page, rewinds into."""
         cache = self.cache
-        behind = cache.lengths - min(self.window + cache.k.shape[-2], self.size)
+        reach = jnp.minimum(jnp.maximum(counts, cache.k.shape[-2]), self.size - self.window)
+        behind = jnp.where(counts > 0, cache.lengths - self.window - reach, 0)
         return release(cache.replace(oldest=jnp.maximum(cache.oldest, behind)))
 
     def rewound(self, lengths: Array) -> State:
         after = Rolling(self.truncated(lengths))
-        turn = after.by_turn()
+        turn = after.latest_positions()
         overwritten = (turn >= self.keep) & (turn < self.cache.lengths[..., None] - self.size)
         return release(after.with_lost(overwritten))
 
@@ -207,7 +210,7 @@ class Rolling(InOrder):
         """Note that the tokens of these slots, [*batch, capacity], are lost too."""
         cache = self.cache
         if cache.oldest is not None:
-            oldest = jnp.where(lost, self.by_turn() + 1, 0).max(-1)
+            oldest = jnp.where(lost, self.latest_positions() + 1, 0).max(-1)
             return cache.replace(oldest=jnp.maximum(cache.oldest, oldest))
         marks = _marks(vars(cache))
         marks = jnp.where(lost[..., None, :], jnp.finfo(marks.dtype).min, marks)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jattn._engine.sharding.shards import on_mesh_of, type_spec
 
-SETTINGS = ("window", "keep", "max_tokens")
+SETTINGS = ("window", "keep", "max_tokens", "pool_heads")
 STORED = ("k", "v", "k_scale", "v_scale")  # these have an entry for each slot, and lie in storage
 
 
@@ -30,7 +30,8 @@ class State:
     page_table: Any = None
     positions: Any = None
     oldest: Any = None  # see Rolling, in _slots.py
-    pool_guard: Any = None  # see Paged, in _storage.py
+    pool_heads: int | None = None  # see with_pool_guard, in _storage.py
+    pool_guard: Any = None
     layer: Any = None  # see of_layer
 
     def __init__(
@@ -86,7 +87,7 @@ def _present(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _flatten(cache: State) -> tuple[Any, tuple[Any, ...]]:
     found = arrays(cache)
-    return found.values(), (tuple(found), cache.window, cache.keep, cache.max_tokens)
+    return found.values(), (tuple(found), *(getattr(cache, name) for name in SETTINGS))
 
 
 def _flatten_with_keys(cache: State) -> tuple[Any, tuple[Any, ...]]:

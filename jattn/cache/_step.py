@@ -19,7 +19,7 @@ from jattn.cache._packing import Packing, as_example_ids
 from jattn.cache._slots import slots_of
 from jattn.cache._state import State, left_to_xla, of_layer
 from jattn.cache._storage import check_pool
-from jattn.cache._tokens import Packed, Padded
+from jattn.cache._tokens import Packed, Padded, Tokens
 from jattn.masks._kinds import And, Mask, has_entry_per_key
 from jattn.masks._normal_form import operands
 from jattn.masks._selected import Selected
@@ -96,7 +96,7 @@ class Step(struct.PyTreeNode):
     def is_ragged(self) -> bool:
         return self.counts is not None or self.example_ids is not None
 
-    def tokens(self, cache: State) -> Padded:
+    def tokens(self, cache: State) -> Tokens:
         """`cache` is this layer's."""
         if self.example_ids is not None:
             packing = Packing.of(self.example_ids, self.batch[0])
@@ -104,14 +104,14 @@ class Step(struct.PyTreeNode):
         counts = jnp.int32(self.seq) if self.counts is None else self.counts
         return Padded(counts + jnp.zeros_like(cache.lengths), self.seq)
 
-    def start(self, cache: State, tokens: Padded) -> Array:
+    def start(self, cache: State, tokens: Tokens) -> Array:
         """The position of each example's first query."""
         return cache.lengths if self.stores else cache.lengths - tokens.counts
 
     def positions(self, stack: State) -> Array:
         """[*batch, seq], or [seq] if packed: where each query stands."""
 
-        def find(tokens: Padded, cache: State) -> Array:
+        def find(tokens: Tokens, cache: State) -> Array:
             return tokens.spread(self.start(cache, tokens)) + tokens.offsets
 
         return self._by_token(find, stack)
@@ -119,7 +119,7 @@ class Step(struct.PyTreeNode):
     def padded_with(self, x: Array, padding: float, after: State, axis: int) -> Array:
         """A result with `padding` for the tokens that are, and NaN for those that failed."""
 
-        def flags(tokens: Padded, cache: State) -> tuple[Array, Array]:
+        def flags(tokens: Tokens, cache: State) -> tuple[Array, Array]:
             failed = tokens.spread(cache.overflowed)
             if isinstance(tokens, Packed):
                 failed = (failed & (tokens.offsets < self.seq)) | tokens.packing.stray
@@ -130,7 +130,7 @@ class Step(struct.PyTreeNode):
         x = jnp.where(jnp.expand_dims(real, others), x, padding) if self.is_ragged else x
         return nan_where(jnp.expand_dims(failed, others), x)
 
-    def failures(self, stack: State, cache: State, tokens: Padded) -> Array:
+    def failures(self, stack: State, cache: State, tokens: Tokens) -> Array:
         """The examples that overflow now. Only a mask's faults and a lack of pages show later."""
         slots, failed = slots_of(cache), cache.overflowed
         for flags, _ in self._problems(cache, tokens.counts, cache.lengths, slots.end):
@@ -168,7 +168,7 @@ class Step(struct.PyTreeNode):
         if possible := [cause for cause, applies in causes.items() if applies]:
             raise_if_overflowed(before, after, f"decode failed, as {'; or '.join(possible)}")
 
-    def _by_token(self, fn: Callable[[Padded, State], Any], stack: State) -> Any:
+    def _by_token(self, fn: Callable[[Tokens, State], Any], stack: State) -> Any:
         def run(step: Step, stack: State) -> Any:
             cache = of_layer(stack, step.layer)
             return fn(step.tokens(cache), cache)

@@ -21,8 +21,8 @@ Rows = dict[str, Array]  # for some of the stored arrays: [*batch, kv_heads, n, 
 Spans = Sequence[tuple[Array, Array]]  # for each example, runs of slots from a first to an end
 
 
-def storage_of(cache: State) -> "Contiguous":
-    return (Contiguous if cache.page_table is None else Paged)(cache)
+def storage_of(cache: State) -> "Contiguous | Paged":
+    return Contiguous(cache) if cache.page_table is None else Paged(cache)
 
 
 class Contiguous:
@@ -96,16 +96,14 @@ class Contiguous:
         )
 
 
-class Paged(Contiguous):
+class Paged:
     """The stored arrays are pools, [*batch[:-1], kv_heads, pages, page_size, ...].
 
-    A pool has no axis for the examples, so `jax.tree.map(lambda x: x[order], cache)` gathers its
-    heads instead, and leaves as many heads as examples. A cache that rightly has as many of both
-    therefore has one more leaf, `pool_guard`, whose size of 1 such a gather would change.
+    The methods are those of `Contiguous`.
     """
 
     def __init__(self, cache: State) -> None:
-        super().__init__(cache)
+        self.cache, self.layer = cache, [] if cache.layer is None else [cache.layer]
         self.table, (self.pages, self.page_size) = cache.page_table, cache.k.shape[-3:-1]
 
     @property
@@ -225,24 +223,39 @@ def one_by_one(examples: Array, entry: Array | int) -> Array:
 
 
 def with_pool_guard(cache: Any) -> Any:
-    """Add the leaf that `Paged` describes, or take it off, as the number of examples calls for."""
+    """With what `check_pool` needs.
+
+    A pool has no axis for the examples, so `jax.tree.map(lambda x: x[order], cache)` indexes its
+    heads instead. `pool_heads` shows that, unless their number stays the same. Then there are as
+    many heads as examples, so a cache that rightly has as many of both gets one more leaf,
+    `pool_guard`, whose size of 1 such a map would change.
+    """
+    if cache.page_table is None or _has_some_heads():
+        return cache
+    cache = cache.replace(pool_heads=sizes(cache)[0])
     guard = jnp.zeros((*cache.lengths.shape[:-1], 1), bool) if _needs_guard(cache) else None
     return cache.replace(pool_guard=guard)
 
 
 def check_pool(cache: State) -> None:
-    if cache.page_table is None or jax.sharding.get_abstract_mesh().manual_axes:
-        return  # inside `shard_map`, a device may have as many heads as examples by chance
-    if _needs_guard(cache) and getattr(cache.pool_guard, "shape", ())[-1:] != (1,):
+    if cache.pool_heads is None or _has_some_heads():
+        return
+    is_guarded = getattr(cache.pool_guard, "shape", ())[-1:] == (1,)
+    is_whole = cache.k.ndim >= 4 and sizes(cache)[0] == cache.pool_heads
+    if not is_whole or (_needs_guard(cache) and not is_guarded):
         raise ValueError(
-            "This paged cache seems to have been indexed with jax.tree.map, which mixes up the "
-            "heads of its pool. To gather examples, as for beams, use cache.reorder(indices)."
+            "This paged cache seems to have been indexed with jax.tree.map or jax.vmap, which "
+            "mixes up its pool's heads. To gather examples, use cache.reorder(indices)."
         )
 
 
+def _has_some_heads() -> bool:
+    """Inside `shard_map`, a device may hold only a part of the pool."""
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def _needs_guard(cache: State) -> bool:
-    heads = sizes(cache)[0]
-    return cache.page_table is not None and heads > 1 and cache.lengths.shape[-1:] == (heads,)
+    return cache.pool_heads != 1 and cache.lengths.shape[-1:] == (cache.pool_heads,)
 
 
 def _as_one_list(x: Array, axis: int) -> Array:

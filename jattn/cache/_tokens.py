@@ -34,14 +34,14 @@ class Group(NamedTuple):
         examples = jnp.arange(len(self.tokens)) if self.examples is None else self.examples
 
         def take(example: Array, tokens: Array) -> Array:
-            return jnp.take(x[0] if len(x) == 1 else x[example], tokens, axis, mode="clip")
+            return _take(x[0] if len(x) == 1 else x[example], tokens, axis)
 
         return jax.vmap(take)(examples, self.tokens)
 
     def queries(self, q: Array) -> Array:
         if self.tokens is None:
             return q
-        return jnp.take(q, self.tokens, 1, mode="clip").swapaxes(0, 1)
+        return _take(q, self.tokens, 1).swapaxes(0, 1)
 
 
 class Padded(struct.PyTreeNode):
@@ -93,13 +93,16 @@ class Padded(struct.PyTreeNode):
         return flags[0]
 
 
-class Packed(Padded):
+class Packed(struct.PyTreeNode):
     """Arrays of tokens are [heads, tokens, ...].
 
     An example with one token attends as in a plain step. The others' tokens are cut into blocks,
     of which no more are needed than one for each example and those that the tokens fill.
+    The methods are those of `Padded`.
     """
 
+    counts: Array
+    seq: int = struct.field(pytree_node=False)
     packing: Packing
 
     @property
@@ -110,6 +113,10 @@ class Packed(Padded):
     def offsets(self) -> Array:
         return self.packing.offsets
 
+    @property
+    def real(self) -> Array:
+        return self.offsets < self.spread(self.counts)
+
     def spread(self, x: Array) -> Array:
         return jnp.asarray(x)[self.examples]
 
@@ -117,7 +124,7 @@ class Packed(Padded):
         return self.spread(x[:, :, 0]).swapaxes(0, 1)
 
     def pick(self, x: Array, offsets: Array) -> Array:
-        return jnp.take(x, self.packing.first[:, None] + offsets, 1, mode="clip").swapaxes(0, 1)
+        return _take(x, self.packing.first[:, None] + offsets, 1).swapaxes(0, 1)
 
     def total(self, x: Array) -> Array:
         return jax.ops.segment_sum(x.swapaxes(0, 1), self.examples, len(self.counts))[:, :, None]
@@ -168,3 +175,13 @@ class Packed(Padded):
         size = max(min(max(wanted, _SMALLEST_BLOCK), _LARGEST_BLOCK, self.seq), 1)
         blocks = jnp.where(self.counts > 1, -(-self.counts // size), 0)
         return size, blocks, jnp.cumsum(blocks, dtype=jnp.int32)
+
+
+Tokens = Padded | Packed
+
+
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    """A step may have no tokens at all."""
+    return jnp.take(
+        x if x.shape[axis] else _rows.cut_or_pad(x, 1, 0, axis), indices, axis, mode="clip"
+    )

@@ -66,10 +66,10 @@ class Model:
     def without(self, example, end):
         return replace(example, lost=example.lost.union(range(self.keep, end)))
 
-    def after_giving_back(self, example):
-        if not self.pages or self.window is None:
+    def after_giving_back(self, example, count):
+        if not self.pages or self.window is None or not count:
             return example
-        return self.without(example, len(example.tokens) - self.window - self.page_size)
+        return self.without(example, len(example.tokens) - self.window - max(self.page_size, count))
 
     def lacks_keys(self, example, position):
         first = 0 if self.window is None else position - self.window
@@ -146,11 +146,7 @@ class Model:
     def step(self, counts, run):
         """`run(tokens, layer)` stores them, and gives each example's output if it attends."""
         new = [self.rng.normal(size=(count, 8, 6)).astype("f4") for count in counts]
-        self.examples = list(map(self.after_giving_back, self.examples))
         table, slots = self.table(), []
-        for i, used in enumerate(self.slots_in_use(range(len(new))) if self.pages else ()):
-            if not self.examples[i].overflowed:
-                table[i, np.setdiff1d(range(table.shape[1]), used // self.page_size)] = -1
         for i, (example, tokens) in enumerate(zip(self.examples, new, strict=True)):
             start, used = len(example.tokens), len(example.held[0])
             added = range(start, start + len(tokens))
@@ -164,6 +160,7 @@ class Model:
         outputs = [run(new, layer) for layer in self.layers]
         self.excuse_for_lack_of_pages(table, slots)
         self.check_outputs(outputs, counts)
+        self.examples = list(map(self.after_giving_back, self.examples, counts))
 
     def check_outputs(self, outputs, counts):
         for layer, rows in zip(self.layers, outputs, strict=True):
@@ -365,7 +362,10 @@ class Model:
             self.examples = list(map(self.fitted, self.examples))
             if self.pages and self.window is not None:  # its tokens move to other pages
                 nothing = np.full_like(self.table(), -1)
-                self.excuse_for_lack_of_pages(nothing, self.slots_in_use(range(BATCH)))
+                slots = zip(self.examples, self.slots_in_use(range(BATCH)), strict=True)
+                # An example that has overflowed keeps tokens that the model has forgotten.
+                slots = [range(capacity) if x.overflowed else own for x, own in slots]
+                self.excuse_for_lack_of_pages(nothing, slots)
 
     def check(self, before, operation):
         flags = [each.overflowed for each in self.examples]

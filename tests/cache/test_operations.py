@@ -111,6 +111,9 @@ def test_each_layer_of_a_stack_is_a_cache_of_its_own(window):
         output, after = decode(stack.reset(True), 0, end, layer=-1, fn=step)
         assert np.isnan(output).all()
         assert not after.lengths.any()
+    k, _, positions = jax.jit(KVCache.read)(stack, 2)
+    assert np.isnan(k).all()
+    assert (positions == -1).all()
 
 
 @pytest.mark.parametrize("kind", [{}, {"window": 9000}, {"pages": 800}], ids=str)

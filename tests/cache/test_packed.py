@@ -95,6 +95,14 @@ def test_one_compiled_step_serves_any_mix_and_keeps_nan_and_bad_ids_to_themselve
     assert not compilations
 
 
+@pytest.mark.parametrize("count", [0, 10])
+def test_a_packed_append_and_then_a_step_that_only_reads(count):
+    (q, k, v), ids = (packed(x)[:, :count] for x in (Q, K, V)), IDS[:count]
+    cache = started().append(k, v, example_ids=ids)
+    output, _ = jattn.decode(q, None, None, cache, example_ids=ids)
+    oracle.assert_close(output, packed(full(BEHIND >= 0), 0)[:, :count])
+
+
 def test_a_prefix_is_opened_and_an_unclear_mask_is_refused_for_its_example():
     tokens, n = list(map(packed, (Q, K, V))), np.array([4, 0, 3])
     output, _ = jattn.decode(*tokens, started(), example_ids=IDS, mask=masks.prefix_lm(n))

@@ -153,7 +153,7 @@ def test_a_rolling_cache_gives_its_old_pages_back_and_so_does_select():
     for i in range(13):
         output, cache = decode(cache, i, i + 1)
     oracle.assert_close(output, full((BEHIND >= 0) & (BEHIND <= 3))[:, :, 12:])
-    assert cache.free_pages == 0
+    assert cache.free_pages == 3
     with pytest.raises(ValueError, match="overwritten"):
         cache.rewind(4)
     assert paged(12).append(K, V).select([[[0, 5, 12]]]).free_pages == 9
@@ -165,6 +165,12 @@ def test_a_request_that_does_not_fit_can_wait():
     _, cache = STEP(Q, K, V, cache, lengths * np.asarray(cache.fits(lengths)))
     assert (cache.lengths.tolist(), cache.overflowed.any()) == ([9, 0, 5], False)
     assert cache.reset(np.array([True, False, True])).fits([0, 13, 14]).tolist() == [1, 1, 0]
+
+
+def test_a_tree_map_that_slices_the_pools_heads_is_noticed():
+    for batch, part in (2, np.s_[:1]), (2, np.s_[1:]), (3, np.s_[1:]), (3, 0):
+        with pytest.raises(ValueError, match=r"cache\.reorder"):
+            jax.tree.map(lambda x, part=part: x[part], paged(12, batch)).read()
 
 
 @pytest.mark.parametrize(("batch", "order"), [(2, [1, 0]), (2, [0, 0]), (1, [0, 0]), (3, [2, 0])])

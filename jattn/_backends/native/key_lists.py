@@ -23,10 +23,10 @@ _SHORTEST_RUN = 8
 
 
 class QueryBlocks(NamedTuple):
-    """The grid is [..., count, group, size, k_len]. Joined, it is [..., 1, group, q_len, k_len]."""
+    """The grid is [..., blocks, group, size, k_len], and joined [..., 1, group, q_len, k_len]."""
 
-    axis: int  # of the count
-    count: int
+    axis: int  # of the blocks
+    blocks: int
     size: int
     q_len: int
 
@@ -39,7 +39,7 @@ class QueryBlocks(NamedTuple):
 
     @property
     def last_size(self) -> int:
-        return self.q_len - (self.count - 1) * self.size
+        return self.q_len - (self.blocks - 1) * self.size
 
     def vary_in(self, shape: Shape) -> bool:
         return shape[self.axis] > 1 or shape[self.axis + 2] > 1
@@ -51,15 +51,15 @@ class QueryBlocks(NamedTuple):
         if not self.vary_in(x.shape):
             return x
         at, (*outer, _, group, _) = self.axis, x.shape[: self.axis + 3]
-        x = jnp.broadcast_to(x, (*outer, self.count, group, self.size, *x.shape[at + 3 :]))
+        x = jnp.broadcast_to(x, (*outer, self.blocks, group, self.size, *x.shape[at + 3 :]))
         x = lax.collapse(x.swapaxes(at, at + 1), at + 1, at + 3)
         return jnp.expand_dims(with_length(x, at + 1, self.q_len), at)
 
     def cut(self, x: Array) -> Array:
         """The way back."""
         at = self.axis + 1
-        x = with_length(x.squeeze(self.axis), at, self.count * self.size)
-        x = x.reshape(*x.shape[:at], self.count, self.size, *x.shape[at + 1 :])
+        x = with_length(x.squeeze(self.axis), at, self.blocks * self.size)
+        x = x.reshape(*x.shape[:at], self.blocks, self.size, *x.shape[at + 1 :])
         return x.swapaxes(at - 1, at)
 
 
