@@ -56,7 +56,7 @@ def _onnx_runtime(arrays: Arrays) -> Contender:
         for each in (inputs, ["y", "state"])
     ]
     model = helper.make_model(
-        helper.make_graph([node], "linear", *types),
+        helper.make_graph([node], "linear", types[0], types[1]),
         opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(domain, 1)],
         ir_version=9,
     )

@@ -154,9 +154,11 @@ def recur(
             return jnp.broadcast_to(x, (*outer, group, seq, x.shape[-1]))
 
         k, valid, starts = jax.tree.map(partial(whole, group=1), (k, valid, starts))
-        tokens = Tokens(whole(q, queries), k, whole(v), *jax.tree.map(whole, gates), valid, starts)
+        log_decay, beta = jax.tree.map(whole, gates)
+        tokens = Tokens(whole(q, queries), k, whole(v), log_decay, beta, valid, starts)
         state = jnp.broadcast_to(state, (*outer, states, d_k, v.shape[-1]))
-        return _run(*match_varying_axes((tokens, state)), how, backends)
+        tokens, state = match_varying_axes((tokens, state))
+        return _run(tokens, state, how, backends)
 
     state = _group(state, (key_heads, states))
     results = shards.on_shards(on_device, (tokens, state), len(batch) + 2)
@@ -181,13 +183,14 @@ def _run(tokens: Tokens, state: Array, how: Arithmetic, backends: tuple[str, ...
         if name == "reference" or (name == "auto" and symbolic):
             return reference.forward(tokens, state, how)
         reason = "its chunks need sizes that are known, not symbolic" if symbolic else None
-        no_kernel = reason or name == "tiled" or native.refusal(state.dtype, how)
+        no_kernel = reason or native.refusal(state.dtype, how)
         if name == "native":
             platform = device.target(tokens).platform
             reason = no_kernel or (None if platform == "cpu" else f"the device is {platform}")
         if reason is None and 0 in sizes:
             return match_varying_axes((jnp.zeros(tokens.output_shape, tokens.q.dtype), state))
         if reason is None:
-            return primitive.forward(tokens, state, how, not no_kernel, falls_back)
+            kernel = name != "tiled" and not no_kernel
+            return primitive.forward(tokens, state, how, kernel, falls_back)
         reasons.append(f"backend={name!r} cannot take this call: {reason}.")
     raise ValueError(f"{' '.join(reasons)} Use backend='auto', which takes it.")

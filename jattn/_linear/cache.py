@@ -89,7 +89,7 @@ class LinearCache(struct.PyTreeNode):
 
 
 def _edit(fn: Any, cache: LinearCache, *arguments: Any) -> LinearCache:
-    return as_if_automatic(fn, cache)(cache, *arguments)  # type: ignore[no-any-return]
+    return as_if_automatic(fn, cache)(cache, *arguments)
 
 
 @jax.jit
@@ -111,7 +111,7 @@ def _reset(cache: LinearCache, flags: Array) -> LinearCache:
     def emptied(x: Array) -> Array:
         return jnp.where(lax.expand_dims(flags, range(flags.ndim, x.ndim)), jnp.zeros_like(x), x)
 
-    return jax.tree.map(emptied, cache)  # type: ignore[no-any-return]
+    return jax.tree.map(emptied, cache)
 
 
 @jax.jit
@@ -127,7 +127,7 @@ def _insert(cache: LinearCache, index: Array, other: LinearCache) -> LinearCache
     axis = cache.lengths.ndim - 1
     fits = (index >= 0) & (index <= cache.lengths.shape[axis] - other.lengths.shape[axis])
     other = other.replace(overflowed=other.overflowed | ~fits)
-    return jax.tree.map(  # type: ignore[no-any-return]
+    return jax.tree.map(
         lambda x, new: lax.dynamic_update_slice_in_dim(x, new, index, axis), cache, other
     )
 

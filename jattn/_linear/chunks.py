@@ -33,7 +33,7 @@ def attend(tokens: Tokens, state: Array, how: Arithmetic, size: int) -> Pair:
     """`size` is a power of two that divides the number of tokens."""
     if state.ndim > 5:  # on a CPU, JAX 0.10 miscompiles some sums over arrays of 8 axes
         merged = jax.tree.map(lambda x: lax.collapse(x, 0, x.ndim - 4), (tokens, state))
-        output, after = attend(*merged, how, size)
+        output, after = attend(merged[0], merged[1], how, size)
         return output.reshape(tokens.output_shape), after.reshape(state.shape)
     matmul = partial(jnp.matmul, precision=how.precision)
     chunks = jax.tree.map(partial(_split, size=size), widen(tokens, state.dtype))
@@ -58,7 +58,7 @@ def attend(tokens: Tokens, state: Array, how: Arithmetic, size: int) -> Pair:
     def scores(rows: Array) -> Array:
         return jnp.where(reads, products(rows), 0)
 
-    def step(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    def step(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array, Array]]:
         (u, k_writing, kept, *delta), guard = chunk, _Guard()
         if delta:
             k_reading, solution = delta

@@ -64,7 +64,7 @@ class LinearLayer:
         def zeros(name: str, shape: Shape) -> Array:
             source, axis = ("value", len(batch)) if name == "state" else (name, len(batch) + 1)
             empty = jnp.zeros((*batch, *shape), state_type(jnp.dtype(dtype)))
-            return split_heads_as(self.params.get(source, {}).get("kernel"), empty, axis)  # type: ignore[no-any-return]
+            return split_heads_as(self.params.get(source, {}).get("kernel"), empty, axis)
 
         inputs = {name: zeros(name, shape) for name, shape in self._cache_sizes(rewind).items()}
         counts = (jnp.zeros(batch, each) for each in (jnp.int32, jnp.int32, bool))
@@ -79,7 +79,7 @@ class LinearLayer:
         return {"state": (heads, d_k, d_v), **sizes}
 
     def _heads_of(self, projection: str) -> Shape:
-        return self.expected[projection]["kernel"].shape[1:]  # type: ignore[no-any-return]
+        return self.expected[projection]["kernel"].shape[1:]
 
     def _check_cache(self, cache: Any, dtype: DTypeLike) -> None:
         if not isinstance(cache, LinearCache):
@@ -143,7 +143,7 @@ def _call(block: Block, inputs: Inputs, gate: Array, masking: Masking) -> Array:
         heads = block.call(inputs, gate, valid, masking.starts(valid), holes=bool(masking.valid))
         return masking.nan_if_refused(heads)
 
-    return as_if_automatic(mix, gate)(block, inputs, gate, masking)  # type: ignore[no-any-return]
+    return as_if_automatic(mix, gate)(block, inputs, gate, masking)
 
 
 @without_qwix
@@ -151,4 +151,4 @@ def _call(block: Block, inputs: Inputs, gate: Array, masking: Masking) -> Array:
 def _decode(
     block: Block, inputs: Inputs, gate: Array, cache: LinearCache, step: Step
 ) -> tuple[Array, LinearCache]:
-    return as_if_automatic(decoding.decode, (gate, cache))(block, inputs, gate, cache, step)  # type: ignore[no-any-return]
+    return as_if_automatic(decoding.decode, (gate, cache))(block, inputs, gate, cache, step)

@@ -76,7 +76,7 @@ class Packed(NamedTuple):
             output = lax.dynamic_update_slice_in_dim(output, new, at, 1)
             return output, lax.dynamic_update_slice_in_dim(state, own, example, 0)
 
-        return lax.fori_loop(jnp.int32(0), ends[-1], one_piece, (output, state))  # type: ignore[no-any-return]
+        return lax.fori_loop(jnp.int32(0), ends[-1], one_piece, (output, state))
 
 
 def take(rows: Array, index: Array) -> Array:

@@ -58,7 +58,7 @@ class Masking(struct.PyTreeNode):
         """The real tokens whose ids differ from those of the real token before."""
         if not self.ids:
             return None
-        return on_shards(_starts, (self.ids, valid), self.ids[0].ndim)  # type: ignore[no-any-return]
+        return on_shards(_starts, (self.ids, valid), self.ids[0].ndim)
 
     def nan_if_refused(self, x: Array) -> Array:
         """x, [*batch, ...], with NaN for each example whose `kv_ids` are not its ids."""

@@ -30,7 +30,7 @@ def backward(
     tokens: Tokens, state: Array, cotangents: Pair, how: Arithmetic
 ) -> tuple[Tokens, Array]:
     leaves, tree = jax.tree.flatten((tokens.floats(), state))
-    return tree.unflatten(_call(tokens, (state, *cotangents), leaves, how))  # type: ignore[no-any-return]
+    return jax.tree.unflatten(tree, _call(tokens, (state, *cotangents), leaves, how))
 
 
 def _call(tokens: Tokens, others: Any, results: Any, how: Arithmetic) -> Any:

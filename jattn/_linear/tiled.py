@@ -88,7 +88,7 @@ def backward(
     """The gradients of the floating arrays, and of the first state."""
     if tokens.seq == 1:
         pull = jax.vjp(lambda x, s: forward(tokens.with_floats(x), s, how), tokens.floats(), state)
-        return pull[1](cotangents)  # type: ignore[no-any-return]
+        return pull[1](cotangents)
     spans, (whole, d_output) = Spans.of(tokens), jax.tree.map(by_head, (tokens, cotangents[0]))
 
     def advance(state: Array, n: Array) -> Pair:
