@@ -48,8 +48,7 @@ def test_the_conformance_cases(name, q_len):
     "case",
     [
         {"mask": ("&", "chunked", "traced_window"), "q_offset": np.array([-4, 6]), "sinks": True},
-        conformance.FOR_ALL["or, not, from_fn"]
-        | {"modifiers": ("cap", "tilt"), "bias": (1, 0, 0, 1)},
+        conformance.FOR_ALL["or, not, from_fn"] | {"modifiers": ("cap",), "bias": (1, 0, 0, 1)},
     ],
     ids=["intervals and sinks", "functions and a bias"],
 )

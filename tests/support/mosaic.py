@@ -25,8 +25,8 @@ def mosaic(monkeypatch):
 
 
 def as_mosaic_takes_it(case):
-    """A conformance case in half precision, and without T5's bias."""
-    modifiers = tuple(each for each in case.get("modifiers", ()) if each != "t5")
+    """A conformance case in half precision, without T5's bias and tilt's sine, which it refuses."""
+    modifiers = tuple(each for each in case.get("modifiers", ()) if each not in ("t5", "tilt"))
     return {"dtype": jnp.bfloat16} | case | {"modifiers": modifiers}
 
 
