@@ -11,7 +11,7 @@ from jax.lax import PrecisionLike
 from jattn._core.checks import Shape
 from jattn._core.dropout import Dropout
 from jattn._core.grid import Positions, grid_shape
-from jattn._core.nan import add_nan, split_finite
+from jattn._core.nan import split_finite
 from jattn._engine import decode_products
 from jattn._engine.device import Device
 from jattn._engine.keys import Keys
@@ -207,9 +207,9 @@ class Call(struct.PyTreeNode):
             scores = self.score_mod.modify(scores, self.positions)
         return scores if self.bias is None else scores + self.bias.astype(scores.dtype)
 
-    def masked_scores(self, allowed: Array | None, *spoilt: Array) -> Array:
+    def masked_scores(self, allowed: Array | None) -> Array:
         """What the softmax sees: scale, then modifier, then bias, then mask."""
-        scores = add_nan(self.scaled_scores(), *spoilt)
+        scores = self.scaled_scores()
         if allowed is None:
             return self.modified(scores)
         if self.score_mod is not None:  # its derivative may be NaN at a masked score

@@ -128,7 +128,8 @@ class _OnlineSoftmax(Sweep):
     def loop(self, loops: Loops, arrays: Arrays) -> Arrays:
         def visit(tile: Tile, part: Call, allowed: Array | None, sums: Rows) -> Rows:
             part, spoilt = _with_harmless_values(part, allowed)
-            old, scores = tile.cut(sums), part.masked_scores(allowed, *spoilt)
+            old, scores = tile.cut(sums), add_nan(part.modified(part.scaled_scores()), *spoilt)
+            scores = scores if allowed is None else jnp.where(allowed, scores, -jnp.inf)
             peak = jnp.maximum(old.peak, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - finite(peak))
             fade = jnp.exp(old.peak - finite(peak))  # what the earlier tiles are worth now
