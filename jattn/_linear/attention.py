@@ -56,9 +56,11 @@ def linear_attention(
     Args:
         q, k, v: [..., heads, seq, d]. The state has v's heads. q may have a multiple of them, as
             in `attention`; or q and k a divisor, each serving adjacent value heads.
-        log_decay: [..., v_heads, seq] or [..., v_heads, seq, d_k]. Axes of size 1 broadcast.
+        log_decay: [..., v_heads, seq] or [..., v_heads, seq, d_k]. Axes of size 1 broadcast. It is
+            a logarithm: 0 keeps the state, and a negative number shrinks it.
         beta: [..., v_heads, seq], likewise.
-        state: [..., v_heads, d_k, d_v], from the tokens before these; by default zeros.
+        state: [..., v_heads, d_k, d_v], from the tokens before these; by default zeros. The first
+            segment goes on from it, whatever its id.
         mask: `segments`, `padding`, `lengths` and `causal`, joined by `&`. The state starts again
             from zeros wherever the segment's id changes. Padding leaves it as it is, and gives
             zeros.

@@ -4,21 +4,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
+import numpy as np
+from flax import serialization, struct
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jattn._core.checks import as_counts
 from jattn._core.export import register_for_export
-from jattn._linear.explicit import as_if_automatic
 from jattn._linear.layouts import take
 from jattn.cache._arguments import (
+    as_lengths,
     as_order,
     as_place,
     as_reset_flags,
     per_example,
     raise_if_overflowed,
 )
+from jattn.cache._state import left_to_xla, split_as
 
 
 class LinearCache(struct.PyTreeNode):
@@ -44,11 +46,24 @@ class LinearCache(struct.PyTreeNode):
     rewindable: Array
     overflowed: Array
 
-    def rewind(self, n: ArrayLike) -> "LinearCache":
+    def fits(self, lengths: ArrayLike) -> Array:
+        """Which examples a step of these lengths can serve: all that have not overflowed."""
+        batch = self.lengths.shape
+        is_stack = len(batch) > 1 and np.shape(lengths) != batch
+        counts = per_example("lengths", as_lengths(lengths, batch[is_stack:]), batch)
+        flags = ~self.overflowed & (counts >= 0)
+        return flags.all(0) if is_stack else flags
+
+    def rewind(self, n: ArrayLike, keep: None = None) -> "LinearCache":
         """Forget the last `n` tokens: an int, or one per example.
 
         It can go back as far from an example's greatest length as `init_cache(rewind=)` allowed.
         """
+        if keep is not None:
+            raise ValueError(
+                "A linear layer cannot keep some of the tokens that it takes back, as each one "
+                "depends on all before it. Rewind them all, and decode the accepted ones again."
+            )
         count = per_example("n", as_counts("n", n), self.lengths.shape)
         cache = _edit(_rewind, self, count)
         why = (
@@ -89,7 +104,7 @@ class LinearCache(struct.PyTreeNode):
 
 
 def _edit(fn: Any, cache: LinearCache, *arguments: Any) -> LinearCache:
-    return as_if_automatic(fn, cache)(cache, *arguments)
+    return left_to_xla(fn, split_as(cache), cache, *arguments)
 
 
 @jax.jit
@@ -132,5 +147,21 @@ def _insert(cache: LinearCache, index: Array, other: LinearCache) -> LinearCache
     )
 
 
+def _restore(template: LinearCache, saved: dict[str, Any]) -> LinearCache:
+    """Flax itself would drop the inputs that the template lacks, and with them some tokens."""
+    if saved.keys() != vars(template).keys():
+        raise ValueError(f"The saved cache has {sorted(saved)}, so it is not a linear layer's.")
+    cache = LinearCache(**saved)
+    if cache._sizes != template._sizes:
+        raise ValueError(
+            f"The saved cache holds {cache._sizes} for each example, but this one "
+            f"{template._sizes}. Restore it into one from the same layer, with the same rewind."
+        )
+    return cache
+
+
+serialization.register_serialization_state(
+    LinearCache, lambda cache: serialization.to_state_dict(vars(cache)), _restore, override=True
+)
 LinearCache.__module__ = "jattn"  # where pickles and help() name it
 register_for_export(LinearCache)

@@ -12,6 +12,8 @@ class Tokens(NamedTuple):
 
     A key head serves a group of query heads, or of value heads that each have a state and gates.
     Every array has the whole of the axes before the group, and size 1 there if it is shared.
+
+    That is how a backend gets them. On their way there, the same fields hold the caller's arrays.
     """
 
     q: Array

@@ -41,6 +41,10 @@ def decode(x, cache, lengths=None, of=LAYER, **options):
     return of.apply(variables_of(of), x, cache, lengths, **options, method="decode")
 
 
+def restored(cache, into):
+    return serialization.from_bytes(into, serialization.to_bytes(cache))
+
+
 step = jax.jit(decode, static_argnames="of")
 
 
@@ -141,6 +145,7 @@ def test_rewind_is_exact_up_to_its_limit_and_refused_beyond():
     y, cache = step(X[:, 8:], jax.jit(lambda c: c.rewind(np.array([0, 3, 2])))(cache))
     assert cache.overflowed.tolist() == np.isnan(y).all((1, 2)).tolist() == [False, True, False]
     assert cache.lengths.tolist() == [16, 8, 14]
+    assert cache.fits(10**6).tolist() == [True, False, True]
 
 
 def test_a_reset_clears_nan():
@@ -193,7 +198,7 @@ def test_a_cache_can_be_saved(way, tmp_path):
     _, cache = step(X[:, :8], new_cache(rewind=2))
     run = step
     if way == "flax":
-        cache = serialization.from_bytes(new_cache(rewind=2), serialization.to_bytes(cache))
+        cache = restored(cache, into=new_cache(rewind=2))
     elif way == "pickle":
         assert pickle.loads(pickle.dumps(LAYER)) == LAYER
         cache = pickle.loads(pickle.dumps(cache))
@@ -239,6 +244,8 @@ def test_nnx_has_the_same_parameters_and_results():
         (lambda: decode(X, new_cache(batch=2)), "cache is for batch"),
         (lambda: decode(X, new_cache(LAYER.clone(conv_size=2))), "this layer needs"),
         (lambda: new_cache().reset([0, 1, 0]), "flag"),
+        (lambda: new_cache().rewind(0, keep=[[0]]), "decode the accepted ones again"),
+        (lambda: restored(new_cache(rewind=2), into=new_cache()), "same rewind"),
         (lambda: new_cache().reorder([3]), "between 0 and 2"),
         (lambda: new_cache().insert(0, new_cache(rewind=1)), "same layer's init_cache"),
         (lambda: new_cache().insert(1, new_cache()), "do not fit"),
