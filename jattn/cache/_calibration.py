@@ -7,6 +7,7 @@ length passes a power of two. Where new ones are clearly better, the stored keys
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -71,7 +72,12 @@ def calibrate(
     heads = is_due[..., None] & (was_fitted | (start == 0)[..., None])
 
     def fit(carry: tuple[Array, Rows]) -> tuple[Array, Rows]:
-        after = _fit(cache.replace(**carry[1]), k, usable, tokens, readable, heads)
+        # XLA would move all that does not depend on the loop out of it, and so into every step.
+        small = {"lengths": cache.lengths, "q_squares": squares}, k, usable, tokens
+        own, keys, flags, new = jax.tree.map(
+            lambda x: jnp.where(carry[0], x, jnp.zeros_like(x)), small
+        )
+        after = _fit(cache.replace(**carry[1], **own), keys, flags, new, readable, heads)
         return ~carry[0], {name: getattr(after, name) for name in carry[1]}
 
     # A loop that runs at most once, because `lax.cond` would copy the arrays.

@@ -165,11 +165,11 @@ def _store_and_attend(
     q: Array, k: Any, v: Any, stack: State, step: Step, options: Options
 ) -> tuple[Any, State, Queries]:
     queries = store(q, k, v, stack, step, options)
-    result = queries.attend()
-    after = with_layer(stack, ready_after(jax.tree.leaves(result)[0], queries.cache))
+    result, after = queries.attend(), with_layer(stack, queries.cache)
+    ready = ready_after(jax.tree.leaves(result)[0], after)
     paddings = (0, -jnp.inf) if options.return_lse else 0
     result = jax.tree.map(lambda x, p: step.padded_with(x, p, after, q.ndim - 2), result, paddings)
-    return result, after, queries
+    return result, ready, queries
 
 
 def store(q: Array, k: Any, v: Any, stack: State, step: Step, options: Options) -> Queries:
