@@ -51,7 +51,7 @@ def test_strict_modes(settings):
         for kind in ({}, {"dtype": jnp.int8, "window": 6, "keep": 1}):
             cache = layer(method="init_cache", batch=2, capacity=9, **kind)
             y, cache = layer(X, cache, np.array([7, 7]), positions=valid, method="decode")
-            cache = cache.rewind(1).reorder([1, 0]).reset([0, 1]).insert(0, cache).resize(8)
+            cache = cache.rewind(1).reorder([1, 0]).reset([False, True]).insert(0, cache).resize(8)
             results.append(y)
     for y in results:
         oracle.assert_close(y, np.asarray(wanted, float), jnp.bfloat16)
