@@ -117,14 +117,7 @@ class Converted(struct.PyTreeNode):
         method = getattr(method, "__name__", method)
         names = ("x", "cache", "lengths") if method == "decode" else ("x", "context")
         call = options | dict(zip(names, inputs, strict=False), num_heads=self.module.num_heads)
-        is_self_attention = call.get("context") is None and method in _METHODS_WITH_CONTEXT
-        if self.cross and (is_self_attention or method == "decode"):
-            raise ValueError("This is cross-attention: call it with (x, the encoder's output).")
-        if self.kv_from is not None and is_self_attention:
-            raise ValueError(
-                f"This layer reads the keys of layer {self.kv_from}. Call it as "
-                "layer(x, owner.project_context(owner_x))."
-            )
+        self._check_call(method, call)
         for name in ("mask", "selected"):  # not every layer knows these
             if options.get(name) is None:
                 options.pop(name, None)
@@ -176,6 +169,29 @@ class Converted(struct.PyTreeNode):
         )
         nnx.update(layer, params)
         return layer
+
+    def _check_call(self, method: str, call: dict[str, Any]) -> None:
+        kind, has_context = type(self.module), call.get("context") is not None
+        if method in (*_METHODS_WITH_CONTEXT, *_UNMASKED_METHODS) and not hasattr(kind, method):
+            raise TypeError(
+                f"This layer is a {kind.__name__}, which has no {method}. In a model with layers "
+                "of several kinds, choose among them by type(layer.module)."
+            )
+        if method in _METHODS_WITH_CONTEXT and has_context and not hasattr(kind, "project_context"):
+            raise TypeError(f"A {kind.__name__} reads only x. To use a cache, call decode.")
+        if kind is LinearAttention and method == "decode" and call.get("mask") is not None:
+            raise ValueError(
+                "A linear layer stores no padding, so its decode takes no mask. Pad the prompts on "
+                "the right, and give decode their lengths."
+            )
+        is_self_attention = method in _METHODS_WITH_CONTEXT and not has_context
+        if self.cross and (is_self_attention or method == "decode"):
+            raise ValueError("This is cross-attention: call it with (x, the encoder's output).")
+        if self.kv_from is not None and is_self_attention:
+            raise ValueError(
+                f"This layer reads the keys of layer {self.kv_from}. Call it as "
+                "layer(x, owner.project_context(owner_x))."
+            )
 
     @property
     def _reads_positions(self) -> bool:

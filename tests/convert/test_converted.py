@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jattn import attention, convert, masks
+from jattn import LinearAttention, attention, convert, masks
 from tests.support.checkpoints import (
     HEADS,
     LLAMA,
@@ -109,3 +109,13 @@ def test_long_rope_is_chosen_once_for_the_call_and_the_cache(tmp_path, length):
     first, cache = layer.decode(x[:, :3], cache)
     rest, _ = layer.decode(x[:, 3:], cache)
     np.testing.assert_allclose(np.concatenate([first, rest], 1), undecided(x), atol=1e-5)
+
+
+def test_a_linear_layer_says_what_it_cannot_do():
+    layer = convert.Converted(LinearAttention(HEADS), {}, masks.causal())
+    with pytest.raises(TypeError, match="LinearAttention, which has no trace"):
+        layer(X, method="trace")
+    with pytest.raises(TypeError, match="call decode"):
+        layer(X, X)
+    with pytest.raises(ValueError, match="on the right"):
+        layer.decode(X, None, mask=masks.lengths(3))
