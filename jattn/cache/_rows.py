@@ -36,7 +36,7 @@ def read(array: Array, outer: Sequence[Array], slots: Sequence[Array]) -> Array:
     def gather(x: Array, places: Array) -> Array:
         if places.ndim == 2:
             return x.at[*places.T].get(mode="clip")
-        if len(places) == 1:  # one gather serves all the heads
+        if places.shape[0] == 1:  # one gather serves all the heads
             return jax.vmap(gather, (len(outer), None))(x, places[0])
         return jax.vmap(gather, (len(outer), 0))(x, places)
 

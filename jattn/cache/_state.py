@@ -75,9 +75,8 @@ class State:
 
     @classmethod
     def _unflatten(cls, static: tuple[Any, ...], leaves: Any) -> Self:
-        cache, (names, *settings) = object.__new__(cls), static
-        vars(cache).update(zip(names, leaves, strict=True))
-        vars(cache).update(_present(dict(zip(SETTINGS, settings, strict=True))))
+        cache = object.__new__(cls)
+        cache.__dict__.update(zip(static[0] + SETTINGS, (*leaves, *static[1]), strict=True))
         return cache
 
 
@@ -86,8 +85,10 @@ def _present(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flatten(cache: State) -> tuple[Any, tuple[Any, ...]]:
-    found = arrays(cache)
-    return found.values(), (tuple(found), *(getattr(cache, name) for name in SETTINGS))
+    """This and `_unflatten` run at every step, so they do little."""
+    found = cache.__dict__.copy()
+    settings = tuple(map(found.pop, SETTINGS, (None, 0, None, None)))
+    return found.values(), (tuple(found), settings)
 
 
 def _flatten_with_keys(cache: State) -> tuple[Any, tuple[Any, ...]]:

@@ -89,6 +89,14 @@ def test_a_keys_total_weight_is_a_number(show, tab):
     assert key_total(tab) == (2, float(f"{weights[:, 2].sum():.2e}"))
 
 
+def test_going_to_a_cell_gives_its_value(tab):
+    go_to(tab, "query", 30)
+    go_to(tab, "key", 11)
+    expect(tab.locator("main")).to_contain_text("from query 30, weight: ")
+    shown = re.search(r"from query 30, weight: (\S+)", tab.locator("main").inner_text())
+    assert float(shown[1]) == float(f"{WEIGHTS[0, 0, 30, 11]:.2e}")
+
+
 def open_head(tab):
     table(tab)
     return tab.locator("h1").inner_text()

@@ -7,8 +7,8 @@ import { clamp, element, formatNumber, scrollWithin } from "./format.js";
 export const MEASURES = {
   entropy: "entropy",
   first: "first key",
-  previous: "previous token",
-  induction: "induction",
+  previous: "previous token ≥", // these two count only the listed keys
+  induction: "induction ≥",
 };
 
 /** Each order's label, measure and sign. */
@@ -85,7 +85,7 @@ export class Gallery {
     for (const head of this.order) {
       const button = this.buttons.get(head);
       const caption = measure || data.layers.length === 1 ? [element("b", "", head.shortName)] : [];
-      if (measure) caption.push(formatNumber(head.measures[measure], 2));
+      if (measure) caption.push(formatNumber(head.measures[measure]));
       button.lastChild.replaceChildren(...caption);
       groups[measure ? 0 : head.layerIndex].append(button);
     }

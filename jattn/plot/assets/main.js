@@ -82,7 +82,7 @@ function drawHead() {
   showScale(byId("map-scale"), scales.map);
   byId("head-name").textContent = head.name;
   byId("measures").textContent = Object.entries(head.measures)
-    .map(([name, value]) => `${MEASURES[name]} ${formatNumber(value, 2)}`)
+    .map(([name, value]) => `${MEASURES[name]} ${formatNumber(value)}`)
     .join(" · ");
   byId("merged").textContent = describeMerging(head);
   byId("blank-key").textContent = head.knowsMask ? "masked" : "exactly 0";
@@ -135,7 +135,9 @@ function drawQuery() {
   }
   queryText.mark("query", query);
   keyText.mark("key", key);
-  showKeyTotal(byId("key-total"), head, key ?? (data.readsItself ? query : marked[1]));
+  const totalled = key ?? (data.readsItself ? query : marked[1]);
+  const unseen = key === undefined || onMap ? undefined : query; // else the tooltip has the cell
+  showKeyTotal(byId("key-total"), head, totalled, mapStage(), unseen);
   const shown = [head, stage, query];
   if (shown.every((each, index) => each === state.inReadout?.[index])) return; // keeps its focus
   state.inReadout = shown;

@@ -98,24 +98,33 @@ export function showReadout(container, head, stage, query, onKey) {
   );
 }
 
-export function showKeyTotal(container, head, key) {
+const valueText = (head, cell) =>
+  cell.value === -Infinity ? (head.knowsMask ? "masked" : "0") : formatValue(cell);
+
+/** One cell's value, if the page has it. */
+function describeValue(head, stage, query, key) {
+  const cell = cellAt(head, stage, query, key);
+  if (!cell) return null;
+  const isHidden = blockAt(head, stage, query, key).value === -Infinity;
+  const guessed = head.seemsCausal && !isHidden && !inKeyRange(head, query, key);
+  const quantity = stage === "weights" ? "weight" : "score";
+  return `${quantity}: ${valueText(head, cell)}${guessed ? ", if causal" : ""}`;
+}
+
+/** With a `query`, it also gives that cell, for those who have no pointer to ask with. */
+export function showKeyTotal(container, head, key, stage, query) {
   const total = formatNumber(head.lists.keyMass[key]);
   const name = element("b", "", tokenName(keyTokens, key));
-  container.replaceChildren(name, ` at ${key} gets a total weight of ${total}`);
+  const value = query === undefined ? null : describeValue(head, stage, query, key);
+  const cell = value ? ` · from query ${query}, ${value}` : "";
+  container.replaceChildren(name, ` at ${key} gets a total weight of ${total}${cell}`);
 }
 
 export function describeCell(head, stage, [query, key]) {
-  const blank = head.knowsMask ? "masked" : "0";
-  const describe = (cell) => (cell.value === -Infinity ? blank : formatValue(cell));
   const name = (tokens, at) => (tokens ? `${at}  ${tokenName(tokens, at)}` : at);
   const lines = [`query ${name(queryTokens, query)}`, `key ${name(keyTokens, key)}`];
-  const cell = cellAt(head, stage, query, key);
-  const block = blockAt(head, stage, query, key);
-  if (cell) {
-    const guessed = head.seemsCausal && block.value !== -Infinity && !inKeyRange(head, query, key);
-    const quantity = stage === "weights" ? "weight" : "score";
-    lines.push(`${quantity}: ${describe(cell)}${guessed ? ", if causal" : ""}`);
-  }
+  const value = describeValue(head, stage, query, key);
+  if (value) lines.push(value);
   if (head.map.merged) {
     const span = (at, size, length) => {
       const first = at - (at % size);
@@ -123,7 +132,8 @@ export function describeCell(head, stage, [query, key]) {
     };
     const [down, across] = head.map.block;
     const [queries, keys] = [span(query, down, queryCount), span(key, across, keyCount)];
-    lines.push(`queries ${queries} on keys ${keys}: ${describe(block)}`);
+    const block = valueText(head, blockAt(head, stage, query, key));
+    lines.push(`queries ${queries} on keys ${keys}: ${block}`);
   }
   return lines.join("\n");
 }
