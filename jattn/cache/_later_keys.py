@@ -37,6 +37,13 @@ def is_causal(mask: Mask) -> bool:
     return type(mask) is kinds.Chunked or (type(mask) is kinds.Window and mask.right == 0)
 
 
+def is_widened(mask: Mask | None) -> bool:
+    """`causal() | window(2, 2)` asks for later keys. `window(None, 2)`, its equal, does not."""
+    if mask is None or is_causal(mask) or opening_terms(mask):
+        return False
+    return any(type(each) is kinds.Window and each.widens_causal for each in mask.parts())
+
+
 def opening_terms(mask: Mask | None) -> list[Mask]:
     """Each x that a union with a causal mask lets read later keys."""
 

@@ -101,4 +101,7 @@ def _holders(pages: int, table: Array) -> Array:
 
 def _nth_free(holders: Array, n: Array) -> Array:
     """Counting from 1. The number of pages, if fewer are free."""
-    return jnp.searchsorted(jnp.cumsum(holders == 0, dtype=jnp.int32), n).astype(jnp.int32)
+    pages, is_free = len(holders), holders == 0
+    ranks = jnp.where(is_free, jnp.cumsum(is_free, dtype=jnp.int32), 0)
+    in_order = jnp.full(pages + 2, pages, jnp.int32).at[ranks].set(jnp.arange(pages, dtype="i4"))
+    return in_order.at[n].get(mode="clip")

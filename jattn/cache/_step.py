@@ -14,7 +14,7 @@ from jattn._core.nan import nan_where
 from jattn._dispatch.options import Options
 from jattn._engine.sharding.shards import type_spec
 from jattn.cache._arguments import as_layer, as_lengths, raise_if_overflowed
-from jattn.cache._later_keys import may_hide_order, opening_terms
+from jattn.cache._later_keys import is_widened, may_hide_order, opening_terms
 from jattn.cache._packing import Packing, as_example_ids
 from jattn.cache._slots import slots_of
 from jattn.cache._state import State, left_to_xla, of_layer
@@ -80,6 +80,11 @@ class Step(struct.PyTreeNode):
                 f"batch=({len(cache.lengths)}, 1), and give the input that axis too."
             )
         _check_mask(cache, mask, stores)
+        if causal and is_widened(mask):
+            raise ValueError(
+                "The mask joins a causal one with a window that has two sides, which decode would "
+                "keep causal. To read the later keys, pass causal=False."
+            )
         step = cls(
             None if lengths is None else as_lengths(lengths, batch),
             None if example_ids is None else as_example_ids(example_ids, seq, batch[0]),

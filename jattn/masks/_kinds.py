@@ -165,6 +165,8 @@ class Window(Interval):
     public_name: ClassVar[str] = "causal, window"
     left: int = struct.field(pytree_node=False)
     right: int = struct.field(pytree_node=False)
+    # It is the union of a causal window and one with two sides, which `decode` has to know.
+    widens_causal: bool = struct.field(pytree_node=False, default=False)
 
     def span(self, positions: Positions) -> tuple[Array, Array]:
         return _around(positions.query, self.left, self.right)

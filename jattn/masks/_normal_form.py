@@ -35,7 +35,8 @@ def normalize(mask: Mask, negated: bool = False) -> Mask:
         pick = min if join is And else max
         window = Window(pick(x.left for x in windows), pick(x.right for x in windows))
         if not (join is And and terms and window == _EVERYTHING):
-            terms.insert(0, window)
+            widens = any(x.widens_causal or x.right == 0 for x in windows) and window.right > 0
+            terms.insert(0, window.replace(widens_causal=widens))
     return _balanced(join, terms)
 
 

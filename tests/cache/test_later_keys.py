@@ -73,6 +73,12 @@ def test_an_array_with_an_image_is_refused_until_the_mask_is_left_to_decide():
     oracle.assert_close(output, full(PAST | IMAGE))
 
 
+def test_a_union_of_causal_and_two_sided_windows_is_refused():
+    for mask in CAUSAL | masks.window(2, 2), masks.window(3) | masks.window(0, 1):
+        with pytest.raises(ValueError, match="causal=False"):
+            decode(empty(13), 0, 13, mask=mask)
+
+
 def test_a_function_with_an_image_is_refused_token_by_token_too():
     with pytest.raises(ValueError, match=r"causal in part.*lengths are \[5, 5, 5\]"):
         in_calls(empty(13), range(1, 13), mask=as_function(PAST | IMAGE))
