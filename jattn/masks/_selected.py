@@ -82,4 +82,6 @@ class Selected(Mask):
             )
 
     def in_range(self, k_len: int) -> Iterator[Array]:
-        yield ((self.indices >= -1) & (self.indices < -(-k_len // self.k_block))).all((-3, -2, -1))
+        # By the extremes, as XLA would write out a flag for each index.
+        least, most = (fn(self.indices, (-3, -2, -1), initial=-1) for fn in (jnp.min, jnp.max))
+        yield (least >= -1) & (most < -(-k_len // self.k_block))
