@@ -29,9 +29,9 @@ from jattn.cache._attend import Queries
 from jattn.cache._decode import ready_after, store
 from jattn.cache._mask_arrays import with_more_slots
 from jattn.cache._slots import slots_of
-from jattn.cache._state import calibration, left_to_xla, split_as, stored, with_layer
+from jattn.cache._state import calibration, split_as, stored, with_auto_axes, with_layer
 from jattn.cache._step import Step
-from jattn.cache._storage import one_by_one
+from jattn.cache._storage import entry_for_each
 from jattn.cache._tokens import Group
 from jattn.masks._kinds import has_entry_per_key
 from jattn.masks._selected import Selected
@@ -70,7 +70,7 @@ def decode_latent(
     if step.example_ids is None:
         return run(*arguments)
     specs: Any = jax.P(*type_spec(new.q.values)), split_as(cache), {}, jax.P() if top else None
-    return left_to_xla(run, specs, *arguments)
+    return with_auto_axes(run, specs, *arguments)
 
 
 def _decode(
@@ -170,7 +170,7 @@ def _attend_expanded(new: Compressed, up: UpProjections, queries: Queries) -> Ar
         examples = group.of_examples(jnp.arange(len(tokens.counts), dtype=jnp.int32))
         is_own = (examples[:, None] == tokens.examples[None]) & tokens.real[None]
         own = keys.map_stored(lambda x: x[None, None]).replace(
-            positions=jnp.where(is_own, tokens.offsets[None], -1), entry=one_by_one(examples, 0)
+            positions=jnp.where(is_own, tokens.offsets[None], -1), entry=entry_for_each(examples, 0)
         )
         return attend(group.queries(q), own, options)
 

@@ -20,7 +20,7 @@ from jattn.cache._arguments import (
     per_example,
     raise_if_overflowed,
 )
-from jattn.cache._state import left_to_xla, split_as
+from jattn.cache._state import split_as, with_auto_axes
 
 
 class LinearCache(struct.PyTreeNode):
@@ -104,7 +104,7 @@ class LinearCache(struct.PyTreeNode):
 
 
 def _edit(fn: Any, cache: LinearCache, *arguments: Any) -> LinearCache:
-    return left_to_xla(fn, split_as(cache), cache, *arguments)
+    return with_auto_axes(fn, split_as(cache), cache, *arguments)
 
 
 @jax.jit

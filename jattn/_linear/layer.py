@@ -24,7 +24,7 @@ from jattn._linear.decoding import Step
 from jattn._linear.masking import Masking
 from jattn._linear.operands import state_type
 from jattn._linear.settings import LinearSettings
-from jattn.cache._state import left_to_xla, split_as
+from jattn.cache._state import split_as, with_auto_axes
 
 
 @jax.tree_util.register_static  # for linen's `tabulate`
@@ -143,7 +143,7 @@ def _call(block: Block, inputs: Inputs, gate: Array, masking: Masking) -> Array:
         heads = block.call(inputs, gate, valid, masking.starts(valid), holes=bool(masking.valid))
         return masking.nan_if_refused(heads)
 
-    return left_to_xla(mix, split_as(gate), block, inputs, gate, masking)
+    return with_auto_axes(mix, split_as(gate), block, inputs, gate, masking)
 
 
 @without_qwix
@@ -151,4 +151,6 @@ def _call(block: Block, inputs: Inputs, gate: Array, masking: Masking) -> Array:
 def _decode(
     block: Block, inputs: Inputs, gate: Array, cache: LinearCache, step: Step
 ) -> tuple[Array, LinearCache]:
-    return left_to_xla(decoding.decode, split_as((gate, cache)), block, inputs, gate, cache, step)
+    return with_auto_axes(
+        decoding.decode, split_as((gate, cache)), block, inputs, gate, cache, step
+    )

@@ -5,7 +5,7 @@ from jax import Array
 
 from jattn.cache import _rows
 from jattn.cache._slots import Rolling, slots_of
-from jattn.cache._state import State, edit, left_to_xla, split_as
+from jattn.cache._state import State, edit, split_as, with_auto_axes
 from jattn.cache._storage import Rows, storage_of
 from jattn.cache._tokens import Tokens
 
@@ -74,4 +74,4 @@ def set_aside(cache: State, rows: Rows, tokens: Tokens) -> tuple[Rows, Rows]:
         return written, displaced | {"positions": positions}
 
     specs = split_as((rows, rows | {"positions": rows["k"][..., 0]}))
-    return left_to_xla(both, specs, cache, rows, tokens)
+    return with_auto_axes(both, specs, cache, rows, tokens)

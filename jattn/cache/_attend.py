@@ -17,9 +17,9 @@ from jattn.cache._later_keys import opening_terms
 from jattn.cache._mask_arrays import for_group, with_more_slots
 from jattn.cache._rows import count_from, cut_or_pad
 from jattn.cache._slots import positions_by_head, slots_of
-from jattn.cache._state import State, calibration, left_to_xla
+from jattn.cache._state import State, calibration, with_auto_axes
 from jattn.cache._step import Step
-from jattn.cache._storage import Rows, as_keys, one_by_one, storage_of
+from jattn.cache._storage import Rows, as_keys, entry_for_each, storage_of
 from jattn.cache._tokens import Group, Tokens
 from jattn.masks._kinds import Dense, Lengths, intersect
 
@@ -55,7 +55,7 @@ class Queries(NamedTuple):
             rows = storage_of(cache).read(slots) | {"positions": positions_by_head(cache)}
             return {n: jnp.concatenate([x, displaced[n]], slots.ndim - 1) for n, x in rows.items()}
 
-        rows = left_to_xla(join, examples_then_heads(self.cache), self.cache, self.displaced)
+        rows = with_auto_axes(join, examples_then_heads(self.cache), self.cache, self.displaced)
         keys = as_keys(rows).replace(positions=rows["positions"])
         return q, keys, options.replace(return_lse=False)
 
@@ -117,4 +117,4 @@ class Queries(NamedTuple):
         examples = group.of_examples(jnp.arange(len(self.start), dtype=jnp.int32))
         is_own = (examples[:, None] == self.tokens.examples[None])[:, None]
         keys = keys.replace(positions=jnp.where(is_own, keys.positions, -1))
-        return keys.map_stored(lambda x: x[None]).replace(entry=one_by_one(examples, 0))
+        return keys.map_stored(lambda x: x[None]).replace(entry=entry_for_each(examples, 0))

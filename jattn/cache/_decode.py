@@ -24,11 +24,11 @@ from jattn.cache._state import (
     State,
     calibration,
     edit,
-    left_to_xla,
     of_layer,
     sizes,
     split_as,
     stored,
+    with_auto_axes,
     with_layer,
 )
 from jattn.cache._step import Step, check_slots_are_positions
@@ -145,7 +145,7 @@ def append_tokens(k: Array, v: Array, stack: State, step: Step) -> Any:
     return (
         run(*arguments)
         if step.example_ids is None
-        else left_to_xla(run, split_as(stack), *arguments)
+        else with_auto_axes(run, split_as(stack), *arguments)
     )
 
 
@@ -157,7 +157,7 @@ def advance(
         return _store_and_attend(q, k, v, stack, step, options)
     specs = jax.P(*shards.type_spec(q)[:1]), split_as(stack)
     arguments = q, k, v, stack, step, options
-    result, after = left_to_xla(lambda *x: _store_and_attend(*x)[:2], specs, *arguments)
+    result, after = with_auto_axes(lambda *x: _store_and_attend(*x)[:2], specs, *arguments)
     return result, after, None
 
 
@@ -254,7 +254,7 @@ def _readable(cache: State, tokens: Tokens, options: Options, grid: Grid) -> Arr
     if not calibration(cache):
         return None
     specs = jax.P(*shards.type_spec(cache.lengths))
-    return left_to_xla(find, specs, cache.lengths, tokens, options)
+    return with_auto_axes(find, specs, cache.lengths, tokens, options)
 
 
 def _encode_and_write(

@@ -14,7 +14,7 @@ from jattn.cache._arguments import lists_are_valid
 from jattn.cache._codecs import codec_for
 from jattn.cache._rows import count_from, cut_or_pad, where_rows
 from jattn.cache._slots import Evicted, Rolling, positions_by_head, slots_of
-from jattn.cache._state import State, by_example, edit, head_axis, left_to_xla, of_layer, stored
+from jattn.cache._state import State, by_example, edit, head_axis, of_layer, stored, with_auto_axes
 from jattn.cache._storage import storage_of
 from jattn.cache._tokens import Padded
 
@@ -98,7 +98,7 @@ def fits(cache: State, counts: Array) -> Array:
         spans = slots.spans(slots.end, slots.end + jnp.where(able, counts, 0))
         return able & storage_of(cache).can_reserve(spans)
 
-    return left_to_xla(check, jax.P(*type_spec(cache.lengths)), cache, counts)
+    return with_auto_axes(check, jax.P(*type_spec(cache.lengths)), cache, counts)
 
 
 @jax.jit
@@ -110,7 +110,7 @@ def read(stack: State, layer: Array | None) -> tuple[Array, Array, Array]:
         return where_rows(positions >= 0, k, 0), where_rows(positions >= 0, v, 0), positions
 
     cache = of_layer(stack, layer)
-    k, v, positions = left_to_xla(floats, examples_then_heads(cache), cache)
+    k, v, positions = with_auto_axes(floats, examples_then_heads(cache), cache)
     if layer is None:
         return k, v, positions
     missing = (layer < 0) | (layer >= len(stack.lengths))
@@ -119,7 +119,7 @@ def read(stack: State, layer: Array | None) -> tuple[Array, Array, Array]:
 
 @jax.jit
 def positions(cache: State) -> Array:
-    return left_to_xla(positions_by_head, examples_then_heads(cache), cache)
+    return with_auto_axes(positions_by_head, examples_then_heads(cache), cache)
 
 
 def examples_then_heads(cache: State) -> Any:

@@ -152,7 +152,7 @@ def split_as(arrays: Any) -> Any:
     return jax.tree.map(lambda x: jax.P(*type_spec(x)), arrays)
 
 
-def left_to_xla(fn: Callable[..., Any], specs: Any, *args: Any) -> Any:
+def with_auto_axes(fn: Callable[..., Any], specs: Any, *args: Any) -> Any:
     """`fn(*args)`. On an explicit mesh XLA shards it, and its result is split by `specs`."""
     if not any(any(type_spec(x)) for x in jax.tree.leaves(args)):
         return fn(*args)
@@ -168,7 +168,7 @@ def edit(fn: Callable[..., State]) -> Callable[..., Any]:
             old, new = arrays(cache), arrays(fn(cache, *args, **static))
             return {name: None if new[name] is x else new[name] for name, x in old.items()}
 
-        return left_to_xla(run, split_as(arrays(cache)), cache, *args)
+        return with_auto_axes(run, split_as(arrays(cache)), cache, *args)
 
     changes.__name__ = fn.__name__
     compiled = jax.jit(changes, static_argnames=("capacity", "grid"))

@@ -17,7 +17,7 @@ from jattn.cache._arguments import as_layer, as_lengths, raise_if_overflowed
 from jattn.cache._later_keys import is_widened, may_hide_order, opening_terms
 from jattn.cache._packing import Packing, as_example_ids
 from jattn.cache._slots import slots_of
-from jattn.cache._state import State, left_to_xla, of_layer
+from jattn.cache._state import State, of_layer, with_auto_axes
 from jattn.cache._storage import check_pool
 from jattn.cache._tokens import Packed, Padded, Tokens
 from jattn.masks._kinds import And, Mask, has_entry_per_key
@@ -145,7 +145,7 @@ class Step(struct.PyTreeNode):
         if self.layer is not None:
             failed |= (self.layer < 0) | (self.layer >= len(stack.lengths))
         if not self.stores:
-            lacks = left_to_xla(
+            lacks = with_auto_axes(
                 lambda cache, start: slots_of(cache).lacks_keys_for(start),
                 jax.P(*type_spec(cache.lengths)),
                 *(cache, self.start(cache, tokens)),
@@ -179,7 +179,9 @@ class Step(struct.PyTreeNode):
             return fn(step.tokens(cache), cache)
 
         return (
-            run(self, stack) if self.example_ids is None else left_to_xla(run, jax.P(), self, stack)
+            run(self, stack)
+            if self.example_ids is None
+            else with_auto_axes(run, jax.P(), self, stack)
         )
 
     def _raise_if_known_to_fail(self, cache: State, lengths: Any, ids: Any, layer: Any) -> None:

@@ -15,7 +15,7 @@ from jattn._core.varying import match_varying_axes
 from jattn._engine.keys import Keys
 from jattn.cache import _pool, _rows
 from jattn.cache._rows import count_from, cut_or_pad
-from jattn.cache._state import State, left_to_xla, sizes, split_as, stored
+from jattn.cache._state import State, sizes, split_as, stored, with_auto_axes
 
 Rows = dict[str, Array]  # for some of the stored arrays: [*batch, kv_heads, n, ...]
 Spans = Sequence[tuple[Array, Array]]  # for each example, runs of slots from a first to an end
@@ -137,14 +137,14 @@ class Paged:
             }
 
         specs = split_as({name: getattr(self.cache, name) for name in rows})
-        return self.cache.replace(**left_to_xla(pools, specs, self.cache, rows, slots, examples))
+        return self.cache.replace(**with_auto_axes(pools, specs, self.cache, rows, slots, examples))
 
     def keys(self, examples: Array | None = None) -> Keys:
         keys, layer = as_keys(stored(self.cache)), self.cache.layer
         if examples is None:
             return keys.replace(page_table=self.table, entry=layer)
         keys = keys.map_stored(lambda x: x if self.layer else x[None])
-        entry = one_by_one(examples, 0 if layer is None else layer)
+        entry = entry_for_each(examples, 0 if layer is None else layer)
         return keys.replace(page_table=jnp.asarray(self.table)[examples], entry=entry)
 
     def can_reserve(self, spans: Spans) -> Array:
@@ -217,7 +217,7 @@ def as_keys(rows: Rows) -> Keys:
     return Keys(rows["k"], rows["v"], rows.get("k_scale"), rows.get("v_scale"))
 
 
-def one_by_one(examples: Array, entry: Array | int) -> Array:
+def entry_for_each(examples: Array, entry: Array | int) -> Array:
     """The same entry for each. An accelerator then takes them in turn, and skips the idle ones."""
     return jnp.zeros_like(examples) + entry
 
