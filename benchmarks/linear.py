@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import jattn
+from benchmarks import onnx_runtime
 from benchmarks.suites import MODES, Bench, Races
 from benchmarks.timing import Contender, compiled, race
 
@@ -41,31 +42,15 @@ def _ours(name: str, backend: str, arrays: Arrays, backward: bool = False) -> Co
 
 
 def _onnx_runtime(arrays: Arrays) -> Contender:
-    import onnxruntime
-    from onnx import TensorProto, helper
-
     batch, heads, length, width = arrays["q"].shape
     inputs = {
         name: x.swapaxes(1, 2).reshape(batch, length, -1).copy() for name, x in arrays.items()
     }
-    domain, names = "com.microsoft", ["q", "k", "v", "", "log_decay", "beta"]
+    slots = ["q", "k", "v", "", "log_decay", "beta"]
     sizes = {"q_num_heads": heads, "kv_num_heads": heads, "update_rule": "gated_delta"}
-    node = helper.make_node("LinearAttention", names, ["y", "state"], domain=domain, **sizes)
-    types = [
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in each]
-        for each in (inputs, ["y", "state"])
-    ]
-    model = helper.make_model(
-        helper.make_graph([node], "linear", types[0], types[1]),
-        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(domain, 1)],
-        ir_version=9,
-    )
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return Contender(
         "ONNX Runtime",
-        lambda: session.run(None, inputs),
+        onnx_runtime.operator("LinearAttention", inputs, slots, ["y", "state"], **sizes),
         lambda y: [y[0].reshape(batch, length, heads, width).swapaxes(1, 2)],
     )
 

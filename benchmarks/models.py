@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jattn
+from benchmarks import onnx_runtime
 from benchmarks.peers import Case
 from benchmarks.suites import MODES, Bench, Races
 from benchmarks.timing import Contender, compiled, race
@@ -24,26 +25,10 @@ def _with_backward(name: str, function: Any, inputs: Any, d_out: Any, backward: 
 
 
 def _onnx_runtime(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> Contender:
-    import onnxruntime
-    from onnx import TensorProto, helper
-
     batch, length, heads, _ = q.shape
     inputs = {name: x.reshape(batch, length, -1) for name, x in zip("qkv", (q, k, v), strict=True)}
-    types = [helper.make_tensor_value_info(x, TensorProto.FLOAT, inputs["q"].shape) for x in "qkvy"]
-    domain = "com.microsoft"
-    node = helper.make_node("MultiHeadAttention", [*inputs], ["y"], domain=domain, num_heads=heads)
-    model = helper.make_model(
-        helper.make_graph([node], "attention", types[:3], types[3:]),
-        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(domain, 1)],
-        ir_version=9,
-    )
-    options = onnxruntime.SessionOptions()
-    # Or its threads would go on spinning in the next contender's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    return Contender(
-        "ONNX Runtime", lambda: session.run(None, inputs), lambda y: [y[0].reshape(q.shape)]
-    )
+    run = onnx_runtime.operator("MultiHeadAttention", inputs, [*inputs], ["y"], num_heads=heads)
+    return Contender("ONNX Runtime", run, lambda y: [y[0].reshape(q.shape)])
 
 
 def onnx(bench: Bench) -> Races:
