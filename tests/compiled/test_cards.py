@@ -103,7 +103,8 @@ def test_decoding(apart, gpu, stored, in_hlo):
 
 @pytest.mark.parametrize(("gpu", "name"), [*(("T4", name) for name in CHECKS), ("H100", "alibi")])
 def test_the_cases_of_python_m_jattn(apart, gpu, name):
-    output = ",".join(map(str, CHECKS[name].shapes()["q"]))
+    like_the_output = "v" if name.startswith("linear") else "q"
+    output = ",".join(map(str, CHECKS[name].shapes()[like_the_output]))
     assert f"bf16[{output}]" in apart(checked_case, gpu, name)
 
 
