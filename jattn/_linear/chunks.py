@@ -15,6 +15,7 @@ Only S ties one chunk to the next, so all else is computed for every chunk at on
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +72,8 @@ def attend(tokens: Tokens, state: Array, how: Arithmetic, size: int) -> Pair:
 
     steps = v, k * to_end, jnp.broadcast_to(kept, (len(v), *kept.shape[1:]))
     delta = () if beta is None else (k * from_start, _invert(beta * scores(k), guard) * beta.mT)
-    state, (states, u, bad) = lax.scan(step, jnp.where(state_was_bad, 0, state), (*steps, *delta))
+    found: Any = lax.scan(step, jnp.where(state_was_bad, 0, state), (*steps, *delta))
+    state, (states, u, bad) = found
     output = _join(matmul(q * from_start, states) + matmul(scores(q), u))
 
     spoiled = since_in_segment(_join(bad | guard.bad), tokens.starts, state_was_bad)

@@ -67,8 +67,8 @@ def _close_up(cache: State, count: Array, path: Array) -> State:
     if cache.positions is not None:
         positions = count_from(cache.lengths, size)[..., None, :]
         rows["positions"] = jnp.where(rows["positions"] >= 0, positions, -1)
-    cache, tokens = _append.reserve(cache, tokens)
-    return _append.write(cache, rows, tokens)
+    cache, with_room = _append.reserve(cache, tokens)
+    return _append.write(cache, rows, with_room)
 
 
 @edit

@@ -6,7 +6,7 @@ score, and the trace is translated. So does their derivative.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +72,7 @@ def _translate(
     like = tree.unflatten(types)
     splitter, builder = Splitter(like.shape, operations.lacks), _GraphBuilder()
     splitter.has_query_blocks = like.key_list is not None
-    splitter.whole_calls = (jattn_murmur.__name__,)
+    splitter.whole_calls = (cast(Any, jattn_murmur).__name__,)
     call = splitter.arrays(like)
     if by_distance:
         positions = call.positions

@@ -51,7 +51,7 @@ class Splitter:
     def arrays(self, tree: Any) -> Any:
         """The same for all leaves of a pytree, numbered in order."""
         leaves, structure = jax.tree.flatten(tree)
-        return structure.unflatten([self.array(i, x) for i, x in enumerate(leaves)])
+        return jax.tree.unflatten(structure, [self.array(i, x) for i, x in enumerate(leaves)])
 
     def supplied(self, name: str, dtype: Any, source: str = "score") -> Value:
         """A scalar that only the kernel has."""

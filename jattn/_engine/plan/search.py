@@ -93,7 +93,7 @@ def _known(mask: Mask, lengths: Shape, offset: int, tile: Shape, x64: bool) -> n
         found = thread.submit(jax.enable_x64(x64)(jax.jit(listed))).result()
     blocks, cover = np.broadcast_arrays(*jax.device_get(found))
     rows, places = np.nonzero(cover[0, 0] != EMPTY)
-    return None if len(cover) > 1 else np.int32([rows, blocks[0, 0, rows, places]]).T
+    return None if len(cover) > 1 else np.array([rows, blocks[0, 0, rows, places]], np.int32).T
 
 
 def _at_run_time(plan: Plan) -> Plan:
