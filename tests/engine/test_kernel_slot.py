@@ -103,6 +103,7 @@ def refusal(name, call):
         return str(error)
 
 
+@pytest.mark.new_jax
 @pytest.mark.parametrize("name", ALL_KERNELS)
 def test_every_kernel_refuses_a_new_kind_or_option(name):
     def call(**options):
