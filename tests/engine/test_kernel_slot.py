@@ -105,7 +105,10 @@ def refusal(name, call):
 
 @pytest.mark.new_jax
 @pytest.mark.parametrize("name", ALL_KERNELS)
-def test_every_kernel_refuses_a_new_kind_or_option(name):
+def test_every_kernel_refuses_a_new_kind_or_option(name, request):
+    if name == "cudnn":
+        request.getfixturevalue("cudnn_lowering")
+
     def call(**options):
         q = jax.ShapeDtypeStruct((2, 4, 256, 128), jnp.bfloat16)
         return jax.eval_shape(
