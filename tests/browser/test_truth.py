@@ -121,7 +121,7 @@ def test_after_back_the_controls_say_what_is_applied(tab):
     tab.get_by_label("Sort by").select_option("entropy, highest first")
     tab.get_by_label("Log scale", exact=True).uncheck()
     tab.goto("about:blank")
-    tab.evaluate("history.back()")
+    tab.go_back(wait_until="commit")  # a page that the browser kept does not load again
     tab.wait_for_function("() => document.readyState === 'complete' && window.map")
     table(tab)
     names = tab.locator(".thumbnail").evaluate_all("all => all.map(each => each.title)")
