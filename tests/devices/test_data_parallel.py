@@ -75,6 +75,19 @@ def test_sharded_batch(backend, kind):
     check(backend, kind, P("data"), Problem(batch=8, sinks=True), data=4)
 
 
+@pytest.mark.parametrize("backend", ["auto", "tiled"])
+def test_an_automatic_part_of_a_program_on_an_explicit_mesh(backend):
+    x = normal(0, 4, 2, 70, 6)
+
+    def attend(x):
+        return jattn.attention(x, x, x, mask=masks.causal(), backend=backend)
+
+    with jax.set_mesh(mesh_of("explicit", data=2, model=2)):
+        run = jax.jit(jax.sharding.auto_axes(attend, out_sharding=P("data")))
+        output = run(jax.device_put(x, P("data", "model")))
+    oracle.assert_close(output, oracle.attention(x, x, x, allowed=np.tri(70, dtype=bool))[0])
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("backend", ["tiled", "auto"])
 def test_sharded_groups_of_heads(backend, kind):

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jattn._core.checks import Shape
 from jattn._core.grid import grid_shape
@@ -110,8 +110,12 @@ def partitioned(
 ) -> Callable[..., list[Array]]:
     """Teach XLA to split `fn`, whose loops and foreign calls it would otherwise gather for."""
     added = [tuple(i for i, size in enumerate(x.shape) if size == 1) for x in arrays]
+    # XLA calls `partition` while it compiles, under the outermost mesh. If that is explicit, each
+    # operation would get a sharding constraint, too late for XLA to take it out again.
+    current = jax.sharding.get_abstract_mesh()
+    automatic = current.update_axis_types(dict.fromkeys(current.axis_names, AxisType.Auto))
 
-    @without_qwix  # XLA calls `partition` while it compiles
+    @without_qwix
     def restored(*squeezed: Array) -> list[Array]:
         return fn(*map(lax.expand_dims, squeezed, added))
 
@@ -123,11 +127,12 @@ def partitioned(
         axes = _axes_in_use([x.shape for x in arrays], specs, mesh, rank)
 
         def local(*shards: Array) -> list[Array]:
-            parts = restored(*shards)
-            for i, result in enumerate(results):
-                pairs = zip(result.shape, axes, strict=False)
-                summed = tuple(name for size, names in pairs if size == 1 for name in names)
-                parts[i] = lax.psum(parts[i], summed)
+            with jax.sharding.use_abstract_mesh(automatic):
+                parts = restored(*shards)
+                for i, result in enumerate(results):
+                    pairs = zip(result.shape, axes, strict=False)
+                    summed = tuple(name for size, names in pairs if size == 1 for name in names)
+                    parts[i] = lax.psum(parts[i], summed)
             return parts
 
         def sharding(x: Any, without: Shape = ()) -> NamedSharding:
