@@ -1,9 +1,11 @@
 """Both passes in plain JAX, as loops over spans of a few chunks, whose trip counts are static.
 
 Left to itself, JAX would save every chunk's products for the backward pass. Here that pass first
-finds the state before each span, and then differentiates one span at a time, from the last.
+finds the state before each span, and then differentiates one span at a time, from the last. If
+those states would outweigh q, k and v, it takes the spans in a few stages, and holds one stage's.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -28,16 +30,22 @@ class Spans(NamedTuple):
     seq: int
     chunk: int
     length: int
+    number: int
 
     @classmethod
     def of(cls, tokens: Tokens) -> "Spans":
         by_feature = tokens.log_decay is not None and tokens.log_decay.shape[-1] > 1
         chunk = min(CHUNK_BY_FEATURE if by_feature else CHUNK, 1 << tokens.seq.bit_length() - 1)
         count = min(MOST_CHUNKS, max(1, tokens.seq // (chunk * LEAST_SPANS)))
-        return cls(tokens.k.shape[-4], tokens.seq, chunk, chunk * count)
+        length = chunk * count
+        return cls(tokens.k.shape[-4], tokens.seq, chunk, length, -(-tokens.seq // length))
 
     def numbers(self) -> Array:
-        return jnp.arange(-(-self.seq // self.length), dtype=jnp.int32)
+        return jnp.arange(self.number, dtype=jnp.int32)
+
+    @property
+    def overlap(self) -> bool:
+        return self.number * self.length > self.seq
 
     def cut(self, arrays: Any, n: Array) -> Any:
         def one(whole: Array) -> Array:
@@ -47,16 +55,16 @@ class Spans(NamedTuple):
         return jax.tree.map(one, arrays)
 
     def tokens(self, tokens: Tokens, n: Array) -> Tokens:
-        """The last span moves back to end with the sequence. What it repeats counts as padding."""
+        """A span past the end moves back. What it repeats counts as padding."""
         span = self.cut(tokens, n)
-        if self.seq % self.length == 0:
+        if not self.overlap:
             return span
         new = self._is_new(n, span.q.ndim)
         valid = new if span.valid is None else span.valid & new
         return span._replace(valid=valid, starts=None if span.starts is None else span.starts & new)
 
     def paste(self, whole: Array, part: Array, n: Array) -> Array:
-        if self.seq % self.length:
+        if self.overlap:
             part = jnp.where(self._is_new(n, part.ndim), part, self.cut(whole, n))
         return lax.dynamic_update_slice_in_dim(whole, by_head(part), self._first(n), -2)
 
@@ -90,21 +98,40 @@ def backward(
         pull = jax.vjp(lambda x, s: forward(tokens.with_floats(x), s, how), tokens.floats(), state)
         return pull[1](cotangents)
     spans, (whole, d_output) = Spans.of(tokens), jax.tree.map(by_head, (tokens, cotangents[0]))
+    stages = _count_stages(spans, tokens, state)
+    spans = spans._replace(number=stages * -(-spans.number // stages))
 
     def advance(state: Array, n: Array) -> Pair:
         return chunks.attend(spans.tokens(whole, n), state, how, spans.chunk)[1], state
 
-    def step(carry: Any, at: Pair) -> tuple[Any, None]:
+    def retreat(carry: Any, at: Pair) -> tuple[Any, None]:
         (gradients, d_state), (n, state) = carry, at
         span = spans.tokens(whole, n)
         parts, d_state = _pull_back(span, state, (spans.cut(d_output, n), d_state), how, spans)
         return (jax.tree.map(lambda x, y: spans.paste(x, y, n), gradients, parts), d_state), None
 
-    _, states = lax.scan(advance, state, spans.numbers())
+    def advance_stage(state: Array, numbers: Array) -> Pair:
+        return (lax.scan(advance, state, numbers)[0],) * 2
+
+    def retreat_stage(carry: Any, at: Pair) -> tuple[Any, None]:
+        numbers, state = at
+        _, states = lax.scan(advance, state, numbers)
+        return lax.scan(retreat, carry, (numbers, states), reverse=True)
+
+    numbers, firsts = spans.numbers().reshape(stages, -1), state[None]
+    if stages > 1:
+        firsts = jnp.concatenate([firsts, lax.scan(advance_stage, state, numbers[:-1])[1]])
     zeros = match_varying_axes(jax.tree.map(jnp.zeros_like, whole.floats()), state)
-    turns = spans.numbers(), states
-    (gradients, d_state), _ = lax.scan(step, (zeros, cotangents[1]), turns, reverse=True)
+    carry = zeros, cotangents[1]
+    (gradients, d_state), _ = lax.scan(retreat_stage, carry, (numbers, firsts), reverse=True)
     return jax.tree.map(lambda x, like: x.reshape(like.shape), gradients, tokens.floats()), d_state
+
+
+def _count_stages(spans: Spans, tokens: Tokens, state: Array) -> int:
+    """Each stage's first state is held too, so more than the root would save nothing."""
+    inputs = sum(x.size * x.dtype.itemsize for x in tokens[:3])
+    wanted = -(-spans.number * state.size * state.dtype.itemsize // inputs)
+    return min(wanted, math.isqrt(spans.number))
 
 
 def _pull_back(

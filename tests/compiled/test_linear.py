@@ -30,8 +30,12 @@ def training_step(shape, dtype, by_feature):
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "by_feature"),
-    [((2, 8, 4096, 128), "bfloat16", False), ((1, 7, 3001, 128), "float32", True)],
-    ids=["by head", "by feature"],
+    [
+        ((2, 8, 4096, 128), "bfloat16", False),
+        ((1, 7, 3001, 128), "bfloat16", True),
+        ((3, 5, 2501, 256), "bfloat16", False),
+    ],
+    ids=["by head", "by feature", "wide"],
 )
 def test_training_has_static_loops_and_small_temporaries(apart, shape, dtype, by_feature):
     text, temporaries = apart(training_step, shape, dtype, by_feature)

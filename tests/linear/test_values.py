@@ -40,6 +40,15 @@ def test_spans_of_several_chunks(decay):
     check_with_gradients(arrays, "tiled", rng, ids=np.cumsum(rng.random((1, seq)) < 0.004, -1))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seq", [256, 601])
+def test_states_that_outweigh_the_tokens_are_found_in_stages(seq):
+    rng = np.random.default_rng(0)
+    arrays = problem(rng, heads=(1, 1, 3), batch=2, seq=seq, d_k=170, d_v=45, decay="feature")
+    ids = np.cumsum(rng.random((2, seq)) < 0.004, -1)
+    check_with_gradients(arrays, "tiled", rng, ids=ids, valid=rng.random((2, seq)) < 0.9)
+
+
 def test_gates_and_keys_broadcast(backend):
     rng = np.random.default_rng(0)
     arrays = problem(rng, heads=(2, 2, 4), decay="feature", seq=3)
