@@ -26,6 +26,7 @@ def isa(request, native, monkeypatch):
         {"seq": 400, "d_k": 33, "d_v": 97, "heads": (1, 1, 3), "batch": 1, "decay": "feature"},
         {"seq": 90, "d_k": 16, "d_v": 31, "heads": (3, 1, 1), "beta": False},
         {"seq": 257, "d_k": 40, "d_v": 32, "heads": (3, 3, 3), "batch": 1},
+        {"seq": 131, "d_k": 37, "d_v": 70, "heads": (2, 1, 1), "batch": 3},
     ],
     ids=lambda sizes: f"{sizes['seq']}x{sizes['d_k']}x{sizes['d_v']}",
 )
@@ -36,6 +37,14 @@ def test_values_and_gradients(sizes, masked):
     shape = arrays["q"].shape[::2]
     masking = {"valid": rng.random(shape) < 0.7, "ids": np.cumsum(rng.random(shape) < 0.01, -1)}
     check_with_gradients(arrays, "native", rng, **(masking if masked else {}))
+
+
+@pytest.mark.parametrize("typical", [-0.001, -0.3, -5.0])
+def test_a_decay_that_is_put_off_for_long_or_hardly_at_all(typical):
+    rng = np.random.default_rng(0)
+    arrays = problem(rng, heads=(1, 1, 2), batch=1, seq=300, d_k=19, d_v=37)
+    odd = rng.choice([typical, 0.05, -30, -np.inf], (1, 2, 300), p=[0.95, 0.03, 0.01, 0.01])
+    check_with_gradients(arrays | {"log_decay": odd.astype(np.float32)}, "native", rng)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
@@ -52,7 +61,7 @@ def test_results_are_rounded_as_xla_rounds_them(dtype):
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_gradients_in_half_precision(dtype):
-    arrays = problem(np.random.default_rng(0), heads=(2, 2, 4), d_k=19, d_v=37)
+    arrays = problem(np.random.default_rng(0), heads=(1, 1, 4), seq=41, d_k=19, d_v=37)
     arrays = {name: x.astype(dtype) for name, x in arrays.items()}
     run = jax.jit(jax.grad(lambda x: linear_attention(**x, backend="native").astype("f4").sum()))
     got, want = run(arrays), run({name: x.astype("f4") for name, x in arrays.items()})

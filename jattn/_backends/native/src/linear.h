@@ -20,6 +20,7 @@ namespace {
 #include "linear_token.h"
 #include "linear_forward.h"
 #include "linear_backward.h"
+#include "linear_backward_parts.h"
 }  // namespace
 
 const LinearKernel linear_kernel = {linear_forward, linear_backward};

@@ -1,4 +1,5 @@
-// The backward pass. A task is one key head, as all of its states add to the gradients of q and k.
+// The backward pass of one key head at a time, as all of its states add to the gradients of q and
+// k.
 //
 // The forward pass saved nothing. A first sweep finds each step's error, and the state before each
 // run. Then, from the last run, the state's gradient retreats through it and the state replays it.
@@ -17,10 +18,11 @@ class BackwardWorker {
         errors_(call.states * steps_in_head_, columns_),
         d_q_(block_.rows, call.d_k),
         d_k_(block_.rows, call.d_k),
-        d_decay_(1, call.d_k) {}
+        d_decay_(1, call.d_k),
+        transposed_(1, columns_ * kStrip) {}
 
   void run(Index key_head) {
-    const Index first = key_head * call_.states, size = call_.d_k * call_.d_v;
+    const Index first = key_head * call_.states, size = call_.d_k * call_.state_pitch;
     steps_.find(call_, key_head);
     Index saved = 0;
     for (Index i = 0; i < call_.states; ++i) {
@@ -64,7 +66,7 @@ class BackwardWorker {
       }
       std::memset(k[place.key({token, 0})], 0, k.bytes);
       for (const Rows& rows : {v, log_decay, beta}) {
-        if (rows) std::memset(rows[place.value({token, 0})], 0, rows.bytes);
+        if (rows) std::memset(rows[place.value({token, 0})], 0, rows.width * size_of(rows.type));
       }
     }
   }
@@ -101,18 +103,20 @@ class BackwardWorker {
     const Step* steps = &steps_.all[run.first];
     block_.read_keys(place, steps, run.count, true);
     for (Index t = 1; t <= run.count; ++t) {
-      read(of_.d_output[t], call_.output, place.output(steps[t - 1]));
-      write_row(of_.u[t], errors(state, run.first + t - 1), columns_, block_.beta[t], false);
+      read(of_.d_output[t], call_.output, place.output(steps[t - 1]), block_.owed[t]);
+      const float beta = block_.beta[t] / block_.owed[t];
+      write_row(of_.u[t], errors(state, run.first + t - 1), columns_, beta, false);
     }
-    for (const Matrix& sums : {Matrix(of_.d_q), Matrix(of_.written), Matrix(of_.looked_up)}) {
-      clear(sums, run.count + 1);
-    }
-    clear(d_decay_, 1);
+    clear(of_.written, run.count + 1), clear(d_decay_, 1);
     for (Index n = 0; n < state_.strips(); ++n) {
-      float *strip = state_.strip(0, n), *gradient = gradient_.strip(state, n);
+      float* const gradient = gradient_.strip(state, n);
       (block_.delta ? retreat<true> : retreat<false>)(gradient, block_, of_, n * kStrip, ahead_);
-      if (!run.starts) add_first_decay_gradient(strip, gradient);
-      (block_.delta ? replay<true> : replay<false>)(strip, block_, of_, n * kStrip, ahead_);
+      if (!run.starts) add_first_decay_gradient(state_.strip(0, n), gradient);
+    }
+    const auto sweep = block_.delta ? replay<true> : replay<false>;
+    for (Index first = 0; first < call_.d_k; first += kStrip) {
+      state_.transpose_to(transposed_.data, 0, first);
+      sweep(transposed_.data, call_.d_v, block_, of_, first, ahead_);
     }
     if (run.starts) gradient_.clear(state);
     for (Index t = 1; t <= run.count; ++t) {
@@ -127,9 +131,9 @@ class BackwardWorker {
     for (Index i = 0; i < call_.d_k; ++i) {
       Vec s[kCount];
       JATTN_EACH (n) s[n] = load(strip + i * kStrip + n * kLanes);
-      store(of_.first.data() + i * kLanes, dot(s, gradient + i * kStrip));
+      store(of_.sums.data() + i * kLanes, dot(s, gradient + i * kStrip));
     }
-    of_.first.add_to(d_decay_.data);
+    of_.sums.add_to(d_decay_.data);
   }
 
   // Those of v and the gates.
@@ -138,9 +142,11 @@ class BackwardWorker {
     float one[kLanes];
     if (to.log_decay) {
       // Where nothing is kept, the gradient is as small as the decay, far below the sum's rounding.
+      const float least = FLT_EPSILON * block_.owed[t - 1];
       Vec total = {};
       for (Index i = 0; i < call_.d_k; i += kLanes) {
-        const Vec x = load(block_.decay[t] + i) < FLT_EPSILON ? Vec{} : load(d_decay_.data + i);
+        Vec x = load(d_decay_.data + i);
+        if (block_.decays[t]) x = load(block_.decay[t] + i) < least ? Vec{} : x;
         store(d_decay_.data + i, x), total += x;
       }
       store(one, splat(sum(total)));
@@ -150,10 +156,10 @@ class BackwardWorker {
     if (to.beta) {
       Vec total = {};
       for (Index i = 0; i < columns_; i += kLanes) total += load(d_u + i) * load(error + i);
-      store(one, splat(sum(total)));
+      store(one, splat(sum(total) / block_.owed[t]));
       write(to.beta, row, one, 1);
-      write_row(d_u, d_u, columns_, block_.beta[t], false);
     }
+    write_row(d_u, d_u, columns_, block_.beta[t] / block_.owed[t], false);
     write(to.v, row, d_u, call_.d_v);
   }
 
@@ -177,17 +183,7 @@ class BackwardWorker {
   const Index columns_;
   Block block_;
   BlockGradients of_;
-  Scratch errors_, d_q_, d_k_, d_decay_;
+  Scratch errors_, d_q_, d_k_, d_decay_, transposed_;
   Steps steps_;
   Prefetcher ahead_;
 };
-
-inline void run_key_heads(const LinearCall& call, Tasks& tasks) {
-  BackwardWorker worker(call);
-  for (Tasks::Turn turn; tasks.take(turn);) worker.run(turn.task);
-}
-
-void linear_backward(const LinearCall& call) {
-  Tasks::run(call.pool, threads_for(call), call.key_heads,
-             [&](Tasks& tasks) { run_key_heads(call, tasks); });
-}

@@ -1,5 +1,11 @@
 // A head's tokens in blocks, as rows of float32.
 
+// A strip of a state is this many vectors wide: enough to hide a sum's latency, and at most 16 KiB
+// at d_k = 128.
+constexpr int kCount = kLanes == 16 ? 2 : 4;
+constexpr Index kStrip = kCount * kLanes;
+constexpr Index whole_strips(Index n) { return ceil_div(n, kStrip) * kStrip; }
+
 // The nearest float16, ties to even. Adding a power of two rounds off the bits that do not fit.
 JATTN_INLINE Bits to_float16(Vec x) {
   const Bits size = (Bits)x & 0x7fffffff, exponent = size & 0x7f800000;
@@ -50,11 +56,15 @@ JATTN_INLINE float sum(Vec x) {
 
 JATTN_INLINE Vec decay_of(Vec log_decay) { return exp(-max(splat(-89), -log_decay)); }
 
+inline float head_decay(const LinearCall& call, Index row) {
+  const Rows& log_decay = call.tokens.log_decay;
+  return log_decay ? decay_of(splat(read_one(log_decay, row)))[0] : 1;
+}
+
 // One decay for each row of the state.
 inline void read_decays(float* to, const LinearCall& call, Index row) {
   const Rows& log_decay = call.tokens.log_decay;
-  if (!log_decay) return fill(to, call.d_k, 1);
-  if (log_decay.width == 1) return fill(to, call.d_k, decay_of(splat(read_one(log_decay, row)))[0]);
+  if (log_decay.width <= 1) return fill(to, call.d_k, head_decay(call, row));
   read(to, log_decay, row);
   for (Index i = 0; i < call.d_k; i += kLanes) store(to + i, decay_of(load(to + i)));
 }
@@ -114,18 +124,26 @@ struct Place {
 
 // A run's steps are the rows from 1 to `count`. Those before and after them change nothing, so that
 // a sweep can finish one step and begin the next in the same pass over the state.
+//
+// A head's one decay need not touch the state at each step. It gathers in `owed`, and the true
+// state is that times the stored one. Only a step that `decays` multiplies it in, before it gets
+// small.
 struct Block {
+  static constexpr float kLeastOwed = 0x1p-12f;
+
   Block(const LinearCall& call, Index columns)
       : rows(std::min(Steps::kLongestRun, call.seq * call.queries) + 2),
         columns(columns),
         q(rows, call.d_k),
-        k(rows, call.d_k),
-        decay(rows, call.d_k),
+        k(rows, whole_strips(call.d_k)),
+        decay(rows, whole_strips(call.d_k)),
         v(rows, columns),
         beta(rows, 1),
+        owed(rows, 1),
+        decays(rows),
         d_k(call.d_k),
         delta(call.tokens.beta) {
-    clear(v, rows);
+    clear(k, rows), clear(decay, rows), clear(v, rows);
     make_neutral(0);
   }
 
@@ -135,15 +153,17 @@ struct Block {
     for (Index t = 1; t <= count; ++t) {
       const Step step = steps[t - 1];
       if (step.query > 0) {
-        make_neutral(t);
+        make_neutral(t), decay_by(t, 1);
       } else {
         read(k[t], call.tokens.k, place.key(step));
-        read_decays(decay[t], call, place.value(step));
+        decays[t] = call.tokens.log_decay.width > 1;
+        if (decays[t]) read_decays(decay[t], call, place.value(step));
+        else decay_by(t, head_decay(call, place.value(step)));
         beta[t] = delta ? read_one(call.tokens.beta, place.value(step)) : 1;
       }
       if (with_queries) read(q[t], call.tokens.q, place.query(step), call.scale);
     }
-    make_neutral(count + 1);
+    make_neutral(count + 1), settle(count + 1, owed[count]);
   }
 
   void read_values(const Place& place, const Step* steps) {
@@ -159,14 +179,20 @@ struct Block {
   const Index rows, columns;
   Index count = 0;
   Scratch q, k, decay, v;
-  std::vector<float> beta;
+  std::vector<float> beta, owed;
+  std::vector<char> decays;
   const Index d_k;
   const bool delta;
 
  private:
-  void make_neutral(Index t) {
-    fill(q[t], d_k, 0), fill(k[t], d_k, 0), fill(decay[t], d_k, 1), beta[t] = 0;
+  void make_neutral(Index t) { fill(q[t], d_k, 0), fill(k[t], d_k, 0), beta[t] = 0; }
+
+  void decay_by(Index t, float factor) {
+    owed[t] = owed[t - 1] * factor, decays[t] = false;
+    if (!(owed[t] >= kLeastOwed && owed[t] <= 1)) settle(t, owed[t]);
   }
+
+  void settle(Index t, float factor) { fill(decay[t], d_k, factor), owed[t] = 1, decays[t] = true; }
 };
 
 // Has the rows of these tokens fetched during the next sweeps.

@@ -27,6 +27,7 @@ struct LinearCall {
   Rows output;                   // in the backward pass, its gradient
   float* state = nullptr;        // changed in place; in the backward pass, its gradient
   const float* first = nullptr;  // the first state, in the backward pass
+  Index state_pitch = 0;         // from one of a state's rows to the next
   float scale = 1;
   Pool pool;
 };

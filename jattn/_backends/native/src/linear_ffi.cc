@@ -20,7 +20,7 @@ ffi::Error linear(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remai
                   ffi::Span<const int64_t> sizes, float scale, std::string_view instruction_set) {
   LinearCall call;
   call.key_heads = sizes[0], call.states = sizes[1], call.queries = sizes[2];
-  call.seq = sizes[3], call.d_k = sizes[4], call.d_v = sizes[5];
+  call.seq = sizes[3], call.d_k = sizes[4], call.d_v = call.state_pitch = sizes[5];
   call.scale = scale, call.pool = pool_of(pool);
 
   size_t taken = 0, given = 0;

@@ -12,7 +12,8 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
-#define JATTN_INLINE inline __attribute__((always_inline))
+#define JATTN_INLINED __attribute__((always_inline))  // for a lambda
+#define JATTN_INLINE inline JATTN_INLINED
 
 constexpr float kMasked = -INFINITY;
 
