@@ -1,7 +1,5 @@
 """The methods that the softmax layers share, in linen and NNX: project, attend, project back."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +12,8 @@ from jattn._dispatch.options import Options
 from jattn._layer import decoding, heads
 from jattn._layer.heads import QKV, Intermediates, Projected
 from jattn._layer.inputs import Inputs
-from jattn._layer.parameters import Params, cache_dtype, compute_dtype
+from jattn._layer.parameters import cache_dtype
+from jattn._layer.parts import Parts
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
 
@@ -33,14 +32,8 @@ class Prepared(NamedTuple):
     chosen: Array | None = None  # the keys that an indexer chose
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Steps:
-    """A Flax layer's parts, for the length of one call. A subclass says how it projects."""
-
-    settings: Any
-    expected: Params  # the shapes that the settings call for
-    params: Params  # without those of a projection that the user has replaced
-    projections: Mapping[str, Callable[..., Array]]
+class Steps(Parts):
+    """A subclass says how it projects."""
 
     def call(self, inputs: Inputs) -> tuple[Array, Intermediates, Array | None]:
         """The output, what to sow, and the keys that an indexer chose."""
@@ -77,29 +70,18 @@ class Steps:
         """The cache's (num_kv_heads, d_k, d_v)."""
         raise NotImplementedError
 
-    def _dtype(self, *arrays: Any) -> DTypeLike:
-        return compute_dtype(self.settings, self.params, *arrays)
-
     def _with_norm(self, raw: Projected, kind: bool | str, name: str) -> Projected:
         learned = self.params.get(name, {})  # a scale, and perhaps a bias
         return raw.replace(norm=kind, epsilon=self.settings.norm_epsilon, **learned)
 
     def _run_projection(self, name: str, source: Source) -> Projected:
         x, finite = source
-        values = self.projections[name](x)
-        if values.shape != (shape := (*x.shape[:-1], *self.expected[name]["kernel"].shape[1:])):
-            raise ValueError(f"The {name} projection must give shape {shape}, got {values.shape}.")
-        return Projected(values, finite)
+        return Projected(self._apply(name, x), finite)
 
     def _finish_step(self, gated: Array, inputs: Inputs, before: KVCache, after: KVCache) -> Array:
         inputs.step.raise_if_failed(before, after, inputs.options)
         y = self._out(gated, inputs.out_sharding)
         return decoding.zero_padding(y, inputs.step, after) if inputs.step.is_ragged else y
-
-    def _out(self, gated: Array, out_sharding: Any) -> Array:
-        if out_sharding is None:  # a user's own module need not know the keyword
-            return self.projections["out"](gated)
-        return self.projections["out"](gated, out_sharding=out_sharding)
 
 
 def cast(x: Array, dtype: DTypeLike) -> Array:

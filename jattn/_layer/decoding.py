@@ -1,6 +1,6 @@
 """The layers' dealings with a cache. Only this and `latent_decoding` know its private parts."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -42,24 +42,6 @@ def head_sizes(cache: KVCache) -> tuple[int, int, int]:
 def longest_sequence(cache: KVCache) -> int | None:
     """No position in the cache reaches this. None if it rolls, or has had `select`."""
     return cache.capacity if slots_of(cache).are_positions else None
-
-
-class StepArguments(NamedTuple):
-    """What a layer's `decode` takes beyond a plain call's arguments."""
-
-    cache: Any
-    lengths: Any
-    causal: Any
-    layer: Any
-    example_ids: Any
-
-    def check(self, x: Array, stores: bool, options: dict[str, Any]) -> tuple[Options, Step]:
-        cache, lengths, causal, layer, ids = self
-        batch, seq = x.shape[:-2], x.shape[-2]
-        checked = Options.of((*Step.examples(cache, batch, layer, ids), seq), **options)
-        return checked, Step.of(
-            cache, batch, seq, lengths, causal, layer, checked.mask, ids, stores
-        )
 
 
 def placed(projected: Projected, positions: Array) -> Projected:

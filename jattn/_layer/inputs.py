@@ -11,9 +11,9 @@ from jax import Array
 from jattn._core.checks import as_array, check_floating, check_keywords
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options
-from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import Sow
 from jattn.cache import KVCache
+from jattn.cache._step import StepArguments
 from jattn.masks._kinds import Mask
 from jattn.masks._normal_form import is_window
 
@@ -111,7 +111,8 @@ class Inputs(NamedTuple):
         if step is None:
             checked = Options.of(tokens.x.shape[:-1], tokens.k_len, **options)
             return cls(tokens, checked, sow, out_sharding)
-        checked, known = step.check(tokens.x, not getattr(settings, "shared_kv", False), options)
+        stores = not getattr(settings, "shared_kv", False)
+        checked, known = step.check(tokens.x.shape[:-1], stores, options)
         return cls(tokens, checked, sow, out_sharding, known)
 
     @property

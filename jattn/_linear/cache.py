@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import serialization, struct
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -13,13 +12,14 @@ from jattn._core.checks import as_counts
 from jattn._core.export import register_for_export
 from jattn._linear.layouts import take
 from jattn.cache._arguments import (
-    as_lengths,
     as_order,
     as_place,
     as_reset_flags,
+    fit_in_all_layers,
     per_example,
     raise_if_overflowed,
 )
+from jattn.cache._rows import where_rows
 from jattn.cache._state import split_as, with_auto_axes
 
 
@@ -48,11 +48,7 @@ class LinearCache(struct.PyTreeNode):
 
     def fits(self, lengths: ArrayLike) -> Array:
         """Which examples a step of these lengths can serve: all that have not overflowed."""
-        batch = self.lengths.shape
-        is_stack = len(batch) > 1 and np.shape(lengths) != batch
-        counts = per_example("lengths", as_lengths(lengths, batch[is_stack:]), batch)
-        flags = ~self.overflowed & (counts >= 0)
-        return flags.all(0) if is_stack else flags
+        return fit_in_all_layers(lengths, self.lengths.shape, lambda n: ~self.overflowed & (n >= 0))
 
     def rewind(self, n: ArrayLike, keep: None = None) -> "LinearCache":
         """Forget the last `n` tokens: an int, or one per example.
@@ -123,10 +119,7 @@ def _rewind(cache: LinearCache, count: Array) -> LinearCache:
 
 @jax.jit
 def _reset(cache: LinearCache, flags: Array) -> LinearCache:
-    def emptied(x: Array) -> Array:
-        return jnp.where(lax.expand_dims(flags, range(flags.ndim, x.ndim)), jnp.zeros_like(x), x)
-
-    return jax.tree.map(emptied, cache)
+    return jax.tree.map(lambda x: where_rows(~flags, x, jnp.zeros_like(x)), cache)
 
 
 @jax.jit

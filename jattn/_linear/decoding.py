@@ -11,17 +11,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jattn._core.checks import Shape, concrete
+from jattn._core.checks import Shape
 from jattn._core.nan import nan_where
 from jattn._linear.block import GATES, Block, Inputs, per_token, shifted
 from jattn._linear.cache import LinearCache
 from jattn._linear.layouts import Packed, Padded, take
 from jattn._linear.operands import Pair
-from jattn.cache._arguments import as_layer, as_lengths
+from jattn.cache._arguments import as_layer, as_lengths, check_known_lengths, examples_of_step
 from jattn.cache._packing import Packing, as_example_ids
 
 
@@ -35,29 +34,12 @@ class Step(struct.PyTreeNode):
     @classmethod
     def of(cls, cache: LinearCache, tokens: Shape, lengths: Any, layer: Any, ids: Any) -> "Step":
         """Check the arguments against the new tokens' `(*batch, seq)`."""
-        batch, seq, examples = tokens[:-1], tokens[-1], cache.lengths.shape[layer is not None :]
-        layer = as_layer(layer, cache.lengths.shape)
-        if ids is not None:
-            if lengths is not None or batch or len(examples) != 1:
-                raise ValueError(
-                    "With example_ids, x is [tokens, features], the cache has one axis of examples "
-                    f"and there are no lengths. Got x with batch {batch} and a cache of {examples}."
-                )
-            return cls(None, as_example_ids(ids, seq, examples[0]), layer)
-        if batch != examples:
-            raise ValueError(
-                f"The new tokens have batch {batch} and length {seq}, but the cache is for batch "
-                f"{cache.lengths.shape}. One token per example still needs its axis, as in "
-                "x[:, None]. An input without a batch needs batch=(), and layer= goes with "
-                "batch=(layers, ...)."
-            )
+        batch = examples_of_step(cache.lengths.shape, tokens[:-1], lengths, layer, ids)
+        seq, layer = tokens[-1], as_layer(layer, cache.lengths.shape)
         if lengths is None:
-            return cls(None, None, layer)
-        counts, known = as_lengths(lengths, batch), concrete(lengths)
-        if known is not None and np.any((known < 0) | (known > seq)):
-            raise ValueError(
-                f"lengths must lie between 0 and the {seq} new tokens, got {known.tolist()}."
-            )
+            return cls(None, None if ids is None else as_example_ids(ids, seq, batch[0]), layer)
+        counts = as_lengths(lengths, batch)
+        check_known_lengths(lengths, seq)
         return cls(jnp.broadcast_to(counts, batch), None, layer)
 
     def real_tokens(self, seq: int) -> Array | None:

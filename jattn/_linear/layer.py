@@ -1,7 +1,5 @@
 """`LinearAttention`'s methods, written once for linen and NNX: project, mix, project back."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +12,8 @@ from jattn._core.checks import Shape, check_count
 from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import as_precision
 from jattn._engine.sharding import shards
-from jattn._layer.parameters import Params, cache_dtype, compute_dtype
+from jattn._layer.parameters import cache_dtype
+from jattn._layer.parts import Parts
 from jattn._layer.projection import split_heads_as
 from jattn._linear import decoding
 from jattn._linear.attention import check_backend
@@ -24,18 +23,13 @@ from jattn._linear.decoding import Step
 from jattn._linear.masking import Masking
 from jattn._linear.operands import state_type
 from jattn._linear.settings import LinearSettings
+from jattn.cache._arguments import as_batch
 from jattn.cache._state import split_as, with_auto_axes
 
 
 @jax.tree_util.register_static  # for linen's `tabulate`
-@dataclasses.dataclass(frozen=True, eq=False)
-class LinearLayer:
-    """A Flax layer's parts, for the length of one call."""
-
+class LinearLayer(Parts):
     settings: LinearSettings
-    expected: Params  # the shapes that the settings call for
-    params: Params  # without those of a projection that the user has replaced
-    projections: Mapping[str, Callable[..., Array]]
 
     def call(self, x: Array, mask: Any, out_sharding: Any) -> Array:
         masking = Masking.of(mask, x.shape[:-2], x.shape[-2])
@@ -45,17 +39,14 @@ class LinearLayer:
     def decode(
         self, x: Array, cache: Any, lengths: Any, layer: Any, example_ids: Any, out_sharding: Any
     ) -> tuple[Array, LinearCache]:
-        self._check_cache(cache, compute_dtype(self.settings, self.params, x))
+        self._check_cache(cache, self._dtype(x))
         step = Step.of(cache, x.shape[:-1], lengths, layer, example_ids)
         block, inputs, gate = self._project(x, step)
         heads, cache = _decode(block, inputs, gate, cache, step)
         return self._out(heads, out_sharding), cache
 
     def init_cache(self, batch: int | Shape, dtype: DTypeLike | None, rewind: int) -> LinearCache:
-        batch = batch if isinstance(batch, tuple) else (batch,)
-        for size in batch:
-            if not jax.export.is_symbolic_dim(size):
-                check_count("batch", size, minimum=0)
+        batch = as_batch(batch)
         check_count("rewind", rewind, minimum=0)
         dtype = cache_dtype(self.settings) if dtype is None else dtype
         if not jnp.issubdtype(dtype, jnp.floating):
@@ -78,9 +69,6 @@ class LinearLayer:
         (heads, d_v), (_, d_k) = self._heads_of("value"), self._heads_of("key")
         return {"state": (heads, d_k, d_v), **sizes}
 
-    def _heads_of(self, projection: str) -> Shape:
-        return self.expected[projection]["kernel"].shape[1:]
-
     def _check_cache(self, cache: Any, dtype: DTypeLike) -> None:
         if not isinstance(cache, LinearCache):
             raise TypeError(
@@ -99,16 +87,13 @@ class LinearLayer:
 
     def _project(self, x: Array, tokens: Masking | Step) -> tuple[Block, Inputs, Array]:
         settings, params = self.settings, self.params
-        dtype = jnp.dtype(compute_dtype(settings, params, x))
+        dtype = jnp.dtype(self._dtype(x))
         x = _without_padding(x, tokens, dtype)
 
         def project(name: str, x: Array) -> Array:
             if f"{name}_down" in self.expected:
                 x = project(f"{name}_down", x)[..., 0, :]
-            y = self.projections[name](x)
-            if y.shape != (shape := (*x.shape[:-1], *self._heads_of(name))):
-                raise ValueError(f"The {name} projection must give shape {shape}, got {y.shape}.")
-            return y
+            return self._apply(name, x)
 
         choices = Choices(
             *(float(settings.max_beta), settings.gate_activation, float(settings.norm_epsilon)),
@@ -119,11 +104,6 @@ class LinearLayer:
             taps, params["A_log"], params["dt_bias"], params["out_norm"]["scale"], choices
         )
         return block, {name: project(name, x) for name in (*CONVOLVED, *GATES)}, project("gate", x)
-
-    def _out(self, heads: Array, out_sharding: Any) -> Array:
-        if out_sharding is None:  # a user's own module need not know the keyword
-            return self.projections["out"](heads)
-        return self.projections["out"](heads, out_sharding=out_sharding)
 
 
 @partial(jax.jit, static_argnums=2, inline=True)

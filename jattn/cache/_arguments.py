@@ -1,7 +1,9 @@
 """Checks on a cache's sizes, and on the arguments of its operations."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -21,6 +23,14 @@ from jattn._core.checks import (
 def head_sizes(k: Array, v: Array) -> tuple[int, int, int]:
     """(num_kv_heads, d_k, d_v), in which stored keys and values must match their layer."""
     return k.shape[-3], k.shape[-1], v.shape[-1]
+
+
+def as_batch(batch: int | Shape) -> Shape:
+    batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+    for size in batch:
+        if not jax.export.is_symbolic_dim(size):
+            check_count("batch", size, minimum=0)
+    return batch
 
 
 def check_sizes(
@@ -120,6 +130,39 @@ def as_lengths(lengths: Any, batch: Shape) -> Array:
     if counts.shape not in ((), batch):
         raise ValueError(f"lengths must have shape {batch}, one per example, got {counts.shape}.")
     return _as_int32(counts)
+
+
+def check_known_lengths(lengths: Any, seq: int) -> None:
+    if (known := concrete(lengths)) is not None and ((known < 0) | (known > seq)).any():
+        raise ValueError(
+            f"lengths must lie between 0 and the {seq} new tokens, got {known.tolist()}."
+        )
+
+
+def examples_of_step(held: Shape, batch: Shape, lengths: Any, layer: Any, ids: Any) -> Shape:
+    """The batch of one layer of a cache for the batch `held`, if the new tokens' suits it."""
+    own = held[layer is not None :]
+    if ids is None and batch != own:
+        raise ValueError(
+            f"The new tokens have batch {batch}, but the cache is for batch {held}. One token per "
+            "example still needs its axis, as in x[:, None]. An input without a batch needs "
+            "batch=() or example_ids=, and layer= goes with batch=(layers, ...)."
+        )
+    if ids is not None and (batch or len(own) != 1 or own[0] == 0):
+        raise ValueError(
+            "With example_ids, the new tokens have no batch axis and the cache has one, after "
+            f"a stack's layers. Got batch {batch} and a cache for batch {held}."
+        )
+    if ids is not None and lengths is not None:
+        raise TypeError("Give lengths or example_ids, not both. An id of -1 marks padding.")
+    return own
+
+
+def fit_in_all_layers(lengths: Any, batch: Shape, fit: Callable[[Array], Array]) -> Array:
+    """The flags that `fit` gives for checked lengths. Those may lack a stack's axis of layers."""
+    is_stack = len(batch) > 1 and np.shape(lengths) != batch
+    flags = fit(per_example("lengths", as_lengths(lengths, batch[is_stack:]), batch))
+    return flags.all(0) if is_stack else flags
 
 
 def as_index_lists(name: str, value: Any, batch: Shape, heads: Shape, limit: Any) -> Array:

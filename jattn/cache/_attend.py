@@ -17,7 +17,7 @@ from jattn.cache._later_keys import opening_terms
 from jattn.cache._mask_arrays import for_group, with_more_slots
 from jattn.cache._rows import count_from, cut_or_pad
 from jattn.cache._slots import positions_by_head, slots_of
-from jattn.cache._state import State, calibration, with_auto_axes
+from jattn.cache._state import State, all_slots, calibration, with_auto_axes
 from jattn.cache._step import Step
 from jattn.cache._storage import Rows, as_keys, entry_for_each, storage_of
 from jattn.cache._tokens import Group, Tokens
@@ -51,7 +51,7 @@ class Queries(NamedTuple):
             return q, self._held_keys(group), options.replace(return_lse=False)
 
         def join(cache: State, displaced: Rows) -> Rows:
-            slots = count_from(jnp.zeros_like(cache.lengths), cache.capacity)[..., None, :]
+            slots = all_slots(cache)[..., None, :]
             rows = storage_of(cache).read(slots) | {"positions": positions_by_head(cache)}
             return {n: jnp.concatenate([x, displaced[n]], slots.ndim - 1) for n, x in rows.items()}
 

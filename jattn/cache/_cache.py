@@ -1,8 +1,8 @@
 """`KVCache`: how one is made, and the checks on its methods' arguments."""
 
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,13 +11,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jattn._core.checks import Shape, as_counts, check_count, concrete
 from jattn.cache import _decode, _edits, _formats, _insert, _pool
 from jattn.cache._arguments import (
+    as_batch,
     as_index_lists,
     as_layer,
-    as_lengths,
     as_order,
     as_place,
     as_reset_flags,
     check_sizes,
+    fit_in_all_layers,
     per_example,
     raise_if_overflowed,
 )
@@ -72,10 +73,7 @@ class KVCache(State):
         `k * k_scale[..., None] * k_spread + k_mean`.
         """
         d_v = d_k if d_v is None else d_v
-        batch = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        for size in batch:
-            if not jax.export.is_symbolic_dim(size):
-                check_count("batch", size, minimum=0)
+        batch = as_batch(batch)
         check_count("num_kv_heads", num_kv_heads)
         check_count("d_k", d_k)
         check_count("d_v", d_v, minimum=0)
@@ -130,11 +128,7 @@ class KVCache(State):
         those who need the fewest come first.
         """
         check_pool(self)
-        batch, given = self.lengths.shape, np.shape(lengths)
-        is_stack = len(batch) > 1 and given != batch
-        counts = per_example("lengths", as_lengths(lengths, batch[is_stack:]), batch)
-        flags = _edits.fits(self, counts)
-        return flags.all(0) if is_stack else flags
+        return fit_in_all_layers(lengths, self.lengths.shape, partial(_edits.fits, self))
 
     def rewind(self, n: ArrayLike, keep: ArrayLike | None = None) -> "KVCache":
         """Forget the last `n` tokens: an int, or one per example.

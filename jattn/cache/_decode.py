@@ -31,7 +31,7 @@ from jattn.cache._state import (
     with_auto_axes,
     with_layer,
 )
-from jattn.cache._step import Step, check_slots_are_positions
+from jattn.cache._step import Step, StepArguments, check_slots_are_positions
 from jattn.cache._storage import Rows
 from jattn.cache._tokens import Group, Tokens
 
@@ -90,11 +90,8 @@ def decode(
             f"k {new[0].shape}, read as [..., heads, seq, d]. Earlier tokens come from the cache."
         )
     k, v = new if stores else (None, None)
-    examples = Step.examples(cache, grid.batch, layer, example_ids)
-    checked = Options.of((*examples, grid.q_len), **options)
-    step = Step.of(
-        cache, grid.batch, grid.q_len, lengths, causal, layer, checked.mask, example_ids, stores
-    )
+    arguments = StepArguments(cache, lengths, causal, layer, example_ids)
+    checked, step = arguments.check((*grid.batch, grid.q_len), stores, options)
     result, changes = _compiled_step(q, k, v, cache, step, checked)
     after = cache.replace(**changes)
     step.raise_if_failed(cache, after, checked)
@@ -106,7 +103,8 @@ def append(cache: State, k: Any, v: Any, lengths: Any, layer: Any, example_ids: 
     """`KVCache.append`"""
     k, v = _as_keys_and_values(k, v)
     grid = grid_of(k, k, v)
-    step = Step.of(cache, grid.batch, grid.k_len, lengths, True, layer, None, example_ids)
+    arguments = StepArguments(cache, lengths, True, layer, example_ids)
+    _, step = arguments.check((*grid.batch, grid.k_len), stores=True, options={})
     after = _compiled_append(k, v, cache, step)
     step.raise_if_failed(cache, after)
     return after

@@ -14,7 +14,16 @@ from jattn.cache._arguments import lists_are_valid
 from jattn.cache._codecs import codec_for
 from jattn.cache._rows import count_from, cut_or_pad, where_rows
 from jattn.cache._slots import Evicted, Rolling, positions_by_head, slots_of
-from jattn.cache._state import State, by_example, edit, head_axis, of_layer, stored, with_auto_axes
+from jattn.cache._state import (
+    State,
+    all_slots,
+    by_example,
+    edit,
+    head_axis,
+    of_layer,
+    stored,
+    with_auto_axes,
+)
 from jattn.cache._storage import storage_of
 from jattn.cache._tokens import Padded
 
@@ -105,7 +114,7 @@ def fits(cache: State, counts: Array) -> Array:
 def read(stack: State, layer: Array | None) -> tuple[Array, Array, Array]:
     def floats(cache: State) -> tuple[Array, Array, Array]:
         positions = positions_by_head(cache)
-        slots = count_from(jnp.zeros_like(cache.lengths), cache.capacity)[..., None, :]
+        slots = all_slots(cache)[..., None, :]
         k, v = codec_for(cache.k.dtype).decode(cache, storage_of(cache).read(slots))
         return where_rows(positions >= 0, k, 0), where_rows(positions >= 0, v, 0), positions
 

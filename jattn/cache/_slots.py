@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jattn._core.checks import INT32_MAX
-from jattn.cache._rows import count_from, cut_or_pad
-from jattn.cache._state import State, sizes
+from jattn.cache._rows import cut_or_pad
+from jattn.cache._state import State, all_slots, sizes
 from jattn.cache._storage import Spans, storage_of
 from jattn.masks import Mask, lengths, window
 
@@ -49,7 +49,7 @@ class Slots:
 
     def positions(self) -> Array:
         """[*batch, kv_heads or 1, capacity]"""
-        slots = self._all()
+        slots = all_slots(self.cache)
         return jnp.where(slots < self.cache.lengths[..., None], slots, -1)[..., None, :]
 
     def held_positions(self) -> Array:
@@ -86,9 +86,6 @@ class Slots:
         """`truncated`, for an example that goes on with its earlier tokens."""
         return self.truncated(lengths)
 
-    def _all(self) -> Array:
-        return count_from(jnp.zeros_like(self.cache.lengths), self.capacity)
-
 
 class InOrder(Slots):
     """The token at position p is in slot p."""
@@ -101,7 +98,7 @@ class Evicted(Slots):
 
     @property
     def end(self) -> Array:
-        after = self._all()[..., None, :] + 1
+        after = all_slots(self.cache)[..., None, :] + 1
         return jnp.where(self.cache.positions >= 0, after, 0).max((-2, -1))
 
     def positions(self) -> Array:
@@ -109,7 +106,7 @@ class Evicted(Slots):
 
     def selected(self, lists: Array) -> State:
         """Move the tokens of these slots, [*batch, kv_heads or 1, n], to the first ones."""
-        cache, count, slots = self.cache, lists.shape[-1], self._all()
+        cache, count, slots = self.cache, lists.shape[-1], all_slots(self.cache)
         positions = jnp.take_along_axis(cache.positions, lists, -1, mode="clip")
         positions = cut_or_pad(jnp.where(lists >= 0, positions, -1), self.capacity, -1)
         rows, end = storage_of(cache).read(lists), (lists >= 0).sum(-1, dtype=jnp.int32).max(-1)
@@ -164,7 +161,7 @@ class Rolling(Slots):
 
     def latest_positions(self) -> Array:
         """[*batch, capacity]: the last position that each slot was given."""
-        slots, last = self._all(), self.cache.lengths[..., None] - 1
+        slots, last = all_slots(self.cache), self.cache.lengths[..., None] - 1
         in_turn = last - (last - slots) % self.size
         return jnp.where(slots > last, -1, jnp.where(slots < self.keep, slots, in_turn))
 

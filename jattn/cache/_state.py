@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jattn._engine.sharding.shards import on_mesh_of, type_spec
+from jattn.cache._rows import count_from
 
 SETTINGS = ("window", "keep", "max_tokens", "pool_heads")
 STORED = ("k", "v", "k_scale", "v_scale")  # these have an entry for each slot, and lie in storage
@@ -124,6 +125,11 @@ def sizes(cache: State) -> tuple[int, int, int]:
     """(num_kv_heads, d_k, d_v)"""
     d_v = cache.v.shape[-1] if "v" in vars(cache) else 0
     return cache.k.shape[head_axis(cache)], cache.k.shape[-1], d_v
+
+
+def all_slots(cache: State) -> Array:
+    """[*batch, capacity]: 0, 1, 2 and so on for each example."""
+    return count_from(jnp.zeros_like(cache.lengths), cache.capacity)
 
 
 def of_layer(stack: State, layer: Array | None) -> State:

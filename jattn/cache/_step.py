@@ -1,7 +1,7 @@
 """What one call of `decode` asks of its cache, and what may stand in the way."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,13 @@ from jattn._core.checks import INT32_MAX, Shape, concrete
 from jattn._core.nan import nan_where
 from jattn._dispatch.options import Options
 from jattn._engine.sharding.shards import type_spec
-from jattn.cache._arguments import as_layer, as_lengths, raise_if_overflowed
+from jattn.cache._arguments import (
+    as_layer,
+    as_lengths,
+    check_known_lengths,
+    examples_of_step,
+    raise_if_overflowed,
+)
 from jattn.cache._later_keys import is_widened, may_hide_order, opening_terms
 from jattn.cache._packing import Packing, as_example_ids
 from jattn.cache._slots import slots_of
@@ -25,6 +31,42 @@ from jattn.masks._normal_form import operands
 from jattn.masks._selected import Selected
 
 
+class StepArguments(NamedTuple):
+    """What `decode` takes beyond the arguments of `attention`, as the caller gave it."""
+
+    cache: Any
+    lengths: Any
+    causal: Any
+    layer: Any
+    example_ids: Any
+
+    def check(self, tokens: Shape, stores: bool, options: dict[str, Any]) -> tuple[Options, "Step"]:
+        """For new tokens of `(*batch, seq)`. Raises if they are known not to fit."""
+        (cache, lengths, causal, layer, ids), seq = self, tokens[-1]
+        if not isinstance(cache, State):
+            raise TypeError(f"cache must come from KVCache.create, got {type(cache).__name__}.")
+        batch = examples_of_step(cache.lengths.shape, tokens[:-1], lengths, layer, ids)
+        checked = Options.of((*batch, seq), **options)
+        check_pool(cache)
+        if not isinstance(causal, bool):
+            raise TypeError(f"causal must be True or False, got {type(causal).__name__}.")
+        if layer is not None and cache.page_table is not None and not batch:
+            raise ValueError(
+                "A paged stack needs an axis for its examples: create it with "
+                f"batch=({len(cache.lengths)}, 1), and give the input that axis too."
+            )
+        _check_mask(cache, checked.mask, causal, stores)
+        step = Step(
+            None if lengths is None else as_lengths(lengths, batch),
+            None if ids is None else as_example_ids(ids, seq, batch[0]),
+            as_layer(layer, cache.lengths.shape),
+            *(batch, seq, causal, stores),
+        )
+        if not jax.export.is_symbolic_dim(seq):
+            step.raise_if_known_to_fail(cache, seq if lengths is None else lengths, ids, layer)
+        return checked, step
+
+
 class Step(struct.PyTreeNode):
     counts: Array | None  # the real tokens, if not all: one number, or one per example
     example_ids: Array | None
@@ -33,69 +75,6 @@ class Step(struct.PyTreeNode):
     seq: int = struct.field(pytree_node=False)
     causal: bool = struct.field(pytree_node=False)
     stores: bool = struct.field(pytree_node=False)  # or else its queries are the last tokens stored
-
-    @staticmethod
-    def examples(cache: Any, batch: Shape, layer: Any, example_ids: Any) -> Shape:
-        """The cache's batch, once the new tokens' is known to suit it."""
-        if not isinstance(cache, State):
-            raise TypeError(f"cache must come from KVCache.create, got {type(cache).__name__}.")
-        own = cache.lengths.shape[layer is not None :]
-        if example_ids is not None and (batch or len(own) != 1 or own[0] == 0):
-            raise ValueError(
-                "With example_ids, the new tokens have no batch axis and the cache has one, after "
-                f"a stack's layers. Got batch {batch} and a cache for batch {cache.lengths.shape}."
-            )
-        if example_ids is None and batch != own:
-            raise ValueError(
-                f"The new tokens have batch {batch}, but the cache is for batch "
-                f"{cache.lengths.shape}. One token per example still needs its axis, as in "
-                "x[:, None]. An input without a batch needs batch=() or example_ids=, and layer= "
-                "goes with batch=(layers, ...)."
-            )
-        return own
-
-    @classmethod
-    def of(
-        cls,
-        cache: Any,
-        batch: Shape,
-        seq: int,
-        lengths: Any,
-        causal: Any,
-        layer: Any,
-        mask: Any,
-        example_ids: Any = None,
-        stores: bool = True,
-    ) -> "Step":
-        """Check the arguments. Raises if the tokens are known not to fit."""
-        batch = cls.examples(cache, batch, layer, example_ids)
-        check_pool(cache)
-        if not isinstance(causal, bool):
-            raise TypeError(f"causal must be True or False, got {type(causal).__name__}.")
-        if lengths is not None and example_ids is not None:
-            raise TypeError("Give lengths or example_ids, not both. An id of -1 marks padding.")
-        if layer is not None and cache.page_table is not None and not batch:
-            raise ValueError(
-                "A paged stack needs an axis for its examples: create it with "
-                f"batch=({len(cache.lengths)}, 1), and give the input that axis too."
-            )
-        _check_mask(cache, mask, stores)
-        if causal and is_widened(mask):
-            raise ValueError(
-                "The mask joins a causal one with a window that has two sides, which decode would "
-                "keep causal. To read the later keys, pass causal=False."
-            )
-        step = cls(
-            None if lengths is None else as_lengths(lengths, batch),
-            None if example_ids is None else as_example_ids(example_ids, seq, batch[0]),
-            as_layer(layer, cache.lengths.shape),
-            *(batch, seq, causal, stores),
-        )
-        if not jax.export.is_symbolic_dim(seq):
-            step._raise_if_known_to_fail(
-                cache, seq if lengths is None else lengths, example_ids, layer
-            )
-        return step
 
     @property
     def is_ragged(self) -> bool:
@@ -137,8 +116,8 @@ class Step(struct.PyTreeNode):
 
     def failures(self, stack: State, cache: State, tokens: Tokens) -> Array:
         """The examples that overflow now. Only a mask's faults and a lack of pages show later."""
-        slots, failed = slots_of(cache), cache.overflowed
-        for flags, _ in self._problems(cache, tokens.counts, cache.lengths, slots.end):
+        failed = cache.overflowed | (tokens.counts < 0) | (tokens.counts > self.seq)
+        for flags, _ in self._problems(cache, tokens.counts, cache.lengths, slots_of(cache).end):
             failed |= flags
         if isinstance(tokens, Packed):
             failed |= tokens.packing.scattered
@@ -152,6 +131,23 @@ class Step(struct.PyTreeNode):
             )
             failed |= lacks & (tokens.counts > 0)
         return failed
+
+    def raise_if_known_to_fail(self, cache: State, lengths: Any, ids: Any, layer: Any) -> None:
+        """The arguments are the caller's own, and may be known where the step's are traced."""
+        counts = concrete(lengths if ids is None else ids)
+        if counts is None:
+            return
+        if ids is None:
+            check_known_lengths(counts, self.seq)
+        else:
+            counts = np.bincount(counts[counts >= 0].astype(int), minlength=self.batch[0])
+        state = concrete([cache.lengths, slots_of(cache).end])
+        if state is None or (layer is not None and concrete(layer) is None):
+            return
+        start, end = state if layer is None else state[:, int(layer)]
+        for flags, message in self._problems(cache, counts.astype(np.int64), start, end):
+            if flags.any():
+                raise ValueError(message())
 
     def raise_if_failed(self, before: State, after: State, options: Options | None = None) -> None:
         """For the problems that only the step itself finds, where its result is not traced."""
@@ -184,31 +180,10 @@ class Step(struct.PyTreeNode):
             else with_auto_axes(run, jax.P(), self, stack)
         )
 
-    def _raise_if_known_to_fail(self, cache: State, lengths: Any, ids: Any, layer: Any) -> None:
-        counts = concrete(lengths if ids is None else ids)
-        if counts is None:
-            return
-        if ids is not None:
-            counts = np.bincount(counts[counts >= 0].astype(int), minlength=self.batch[0])
-        state = concrete([cache.lengths, slots_of(cache).end])
-        if layer is not None and state is not None:
-            state = None if concrete(layer) is None else state[:, int(layer)]
-        start, end = (None, None) if state is None else state
-        for flags, message in self._problems(cache, counts.astype(np.int64), start, end):
-            if flags.any():
-                raise ValueError(message())
-
     def _problems(
         self, cache: State, counts: Any, lengths: Any, end: Any
     ) -> Iterator[tuple[Any, Callable[[], str]]]:
         """For each way to fail, the examples concerned and a message. NumPy arrays work too."""
-        seq = self.seq
-        yield (
-            (counts < 0) | (counts > seq),
-            lambda: f"lengths must lie between 0 and the {seq} new tokens, got {counts.tolist()}.",
-        )
-        if lengths is None:
-            return
         if not self.stores:
             yield (
                 counts > lengths,
@@ -228,18 +203,23 @@ class Step(struct.PyTreeNode):
             )
         if self.stores and not slots_of(cache).are_positions:
             yield (
-                (counts > 0) & (lengths > INT32_MAX - seq),
+                (counts > 0) & (lengths > INT32_MAX - self.seq),
                 lambda: f"Positions end at {INT32_MAX:,}. Reset the examples that near it.",
             )
 
 
-def _check_mask(cache: State, mask: Mask | None, stores: bool) -> None:
-    """A step that only reads may list slots, as `cache.read` has shown them."""
+def _check_mask(cache: State, mask: Mask | None, causal: bool, stores: bool) -> None:
+    # A step that only reads may list slots, as `cache.read` has shown them.
     terms = (x for x in operands(mask, And) if stores or not isinstance(x, Selected))
     if any(map(has_entry_per_key, terms)):
         check_slots_are_positions(cache)
     for part in () if mask is None else mask.parts():
         part.check_known(cache.capacity)
+    if causal and is_widened(mask):
+        raise ValueError(
+            "The mask joins a causal one with a window that has two sides, which decode would "
+            "keep causal. To read the later keys, pass causal=False."
+        )
 
 
 def check_slots_are_positions(cache: State) -> None:

@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, latent_settings
-from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import SELF_KEYWORDS, checks_keywords
 from jattn._layer.latent_settings import LatentSettings
 from jattn._layer.latent_steps import LatentLayer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
+from jattn.cache._step import StepArguments
 from jattn.linen._base import SoftmaxAttention
 from jattn.linen._submodules import bind, input_features
 

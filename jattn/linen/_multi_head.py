@@ -9,13 +9,13 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
-from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import ProjectedContext, Tokens, checks_keywords
 from jattn._layer.settings import Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
+from jattn.cache._step import StepArguments
 from jattn.linen._base import SoftmaxAttention
 from jattn.linen._submodules import bind, input_features
 from jattn.masks._kinds import Mask

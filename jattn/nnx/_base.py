@@ -1,6 +1,5 @@
 """What NNX's `MultiHeadAttention` and `LatentAttention` have in common."""
 
-import dataclasses
 from typing import Any
 
 from flax import nnx
@@ -12,21 +11,8 @@ from jattn._layer.inputs import Inputs, checks_keywords
 from jattn._layer.parameters import Params
 from jattn._layer.steps import Steps
 from jattn.cache import KVCache
+from jattn.nnx._attributes import keep_settings
 from jattn.nnx._submodules import declare
-
-
-def field_names(settings: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(settings)]
-
-
-def attribute_names(settings: Any) -> list[str]:
-    """The settings that are plain attributes.
-
-    `sinks` and `gate` name their parameters, and initializers would make equal layers differ for
-    `nnx.jit`.
-    """
-    names = field_names(settings)
-    return [name for name in names if name not in ("sinks", "gate") and "_init" not in name]
 
 
 class SoftmaxAttention(nnx.Module):
@@ -60,10 +46,7 @@ class SoftmaxAttention(nnx.Module):
         raise NotImplementedError
 
     def _build(self, settings: Any, expected: Params, rngs: nnx.Rngs, keep_rngs: bool) -> None:
-        for name in attribute_names(settings):
-            if name not in expected:  # a learned `value_norm` is a group of parameters
-                value = getattr(settings, name)
-                setattr(self, name, tuple(value) if isinstance(value, list) else value)
+        keep_settings(self, settings, expected)
         self.rngs = rngs.dropout.fork() if settings.dropout_rate and keep_rngs else nnx.data(None)
         declare(self, expected, settings, rngs)
 

@@ -8,14 +8,15 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_count, check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, latent_settings
-from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import Inputs
 from jattn._layer.latent_settings import LatentSettings
 from jattn._layer.latent_steps import LatentLayer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
-from jattn.nnx._base import SoftmaxAttention, attribute_names, field_names
+from jattn.cache._step import StepArguments
+from jattn.nnx._attributes import attribute_names, check_in_features, field_names
+from jattn.nnx._base import SoftmaxAttention
 from jattn.nnx._submodules import bind
 
 _KEYWORDS = (*field_names(LatentSettings), "in_features", "rngs", "keep_rngs")
@@ -93,11 +94,7 @@ class LatentAttention(SoftmaxAttention):
     def _prepare(self, x: Any, step: Any = None, **options: Any) -> tuple[LatentLayer, Inputs]:
         parts = self._layer()
         given = self._inputs(parts, x, None, step, **options)
-        if (features := given.tokens.x.shape[-1]) != self.in_features:
-            raise ValueError(
-                f"x has {features} features, but the layer was built for "
-                f"in_features={self.in_features}."
-            )
+        check_in_features(self, given.tokens.x.shape[-1])
         return parts, given
 
     def _layer(self) -> LatentLayer:

@@ -1,6 +1,5 @@
 """`LinearAttention` for NNX."""
 
-import dataclasses
 from typing import Any
 
 from flax import nnx
@@ -14,12 +13,11 @@ from jattn._linear.cache import LinearCache
 from jattn._linear.layer import LinearLayer
 from jattn._linear.settings import LinearSettings
 from jattn.masks._kinds import Mask
+from jattn.nnx._attributes import attribute_names, check_in_features, field_names, keep_settings
 from jattn.nnx._submodules import bind, declare
 
-_SETTINGS = [field.name for field in dataclasses.fields(LinearSettings)]
-# The settings that are plain attributes. `decay` names a projection, and initializers would make
-# equal layers differ for `nnx.jit`.
-_ATTRIBUTES = [name for name in _SETTINGS if name != "decay" and "_init" not in name]
+_KEYWORDS = (*field_names(LinearSettings), "in_features", "rngs")
+_ATTRIBUTES = attribute_names(LinearSettings)
 
 
 class LinearAttention(nnx.Module):
@@ -33,15 +31,14 @@ class LinearAttention(nnx.Module):
     """
 
     def __init__(self, num_heads: int, in_features: int, *, rngs: nnx.Rngs, **options: Any) -> None:
-        check_keywords("LinearAttention", options, (*_SETTINGS, "in_features", "rngs"))
+        check_keywords("LinearAttention", options, _KEYWORDS)
         given = LinearSettings(num_heads, **options)
         settings.check(given)
         check_count("in_features", in_features)
-        for name in _ATTRIBUTES:
-            value = getattr(given, name)
-            setattr(self, name, tuple(value) if isinstance(value, list) else value)
         self.in_features, self._decay_by = in_features, given.decay
-        declare(self, settings.parameters(given, in_features), given, rngs)
+        expected = settings.parameters(given, in_features)
+        keep_settings(self, given, expected)
+        declare(self, expected, given, rngs)
 
     @checks_keywords
     def __call__(
@@ -74,11 +71,7 @@ class LinearAttention(nnx.Module):
 
     def _as_input(self, x: ArrayLike) -> Array:
         x = as_sequence("x", x)
-        if x.shape[-1] != self.in_features:
-            raise ValueError(
-                f"x has {x.shape[-1]} features, but the layer was built for "
-                f"in_features={self.in_features}."
-            )
+        check_in_features(self, x.shape[-1])
         return x
 
     def _layer(self) -> LinearLayer:

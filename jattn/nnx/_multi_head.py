@@ -9,14 +9,15 @@ from jax.typing import ArrayLike
 from jattn._core.checks import check_count, check_keywords
 from jattn._core.statistics import Statistics
 from jattn._layer import inputs, settings
-from jattn._layer.decoding import StepArguments
 from jattn._layer.heads import MAP_SIZE, TOP
 from jattn._layer.inputs import Inputs, ProjectedContext, Tokens, checks_keywords
 from jattn._layer.settings import Settings
 from jattn._layer.steps import Layer
 from jattn._layer.trace import Trace
 from jattn.cache import KVCache
-from jattn.nnx._base import SoftmaxAttention, attribute_names, field_names
+from jattn.cache._step import StepArguments
+from jattn.nnx._attributes import attribute_names, field_names
+from jattn.nnx._base import SoftmaxAttention
 from jattn.nnx._submodules import bind
 
 _KEYWORDS = (*field_names(Settings), "in_features", "in_kv_features", "rngs", "keep_rngs")
