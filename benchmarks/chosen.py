@@ -53,17 +53,18 @@ def selected(bench: Bench) -> Races:
         yield from race_both_modes(bench, label, entries)
 
 
-def _beside_an_array(case: Case, count: int, causal: bool) -> list[list[Contender]]:
-    length = case.shape[2]
+def _beside_an_array(case: Case, count: int, form: str) -> list[list[Contender]]:
+    length, causal = case.shape[2], form == "causal"
     draws = np.random.default_rng(0).random((1, 1, length, length), np.float32)
     draws += ~np.tri(length, dtype=bool) if causal else 0
     indices = np.argpartition(draws, count - 1)[..., :count].astype(np.int32)
     flags = np.zeros(draws.shape, bool)
     np.put_along_axis(flags, indices, True, -1)
-    flags &= draws < 1
+    flags = ~flags if form == "negated" else flags & (draws < 1)
 
     def listed(indices: jax.Array) -> dict[str, Any]:
         mask = masks.selected(indices)
+        mask = ~mask if form == "negated" else mask
         return {"mask": mask & masks.causal() if causal else mask}
 
     array = both_modes("boolean array", case, lambda flags: {"mask": flags}, flags)
@@ -73,13 +74,14 @@ def _beside_an_array(case: Case, count: int, causal: bool) -> list[list[Contende
 
 def long_lists(bench: Bench) -> Races:
     """`masks.selected` with many single keys, beside the same mask as a boolean array"""
-    cases = [(4096, 1024, group, False) for group in (1, 2, 8)]
-    cases += [(4096, 1024, 4, True), (3001, 190, 1, False), (3001, 700, 7, True)]
-    for length, count, group, causal in cases:
+    cases = [(4096, 1024, group, "") for group in (1, 2, 8)]
+    cases += [(4096, 1024, 4, "causal"), (3001, 190, 1, ""), (3001, 700, 7, "causal")]
+    cases += [(4096, 2048, 1, ""), (4096, 1024, 1, "negated"), (3001, 700, 3, "negated")]
+    for length, count, group, form in cases:
         short = bench.length(length)
         case = Case((1, group, short, 64), keys=(1, short))
-        entries = _beside_an_array(case, max(count * short // length, 1), causal)
-        label = f"{count} of {length} keys, {group} heads{', causal' * causal}"
+        entries = _beside_an_array(case, max(count * short // length, 1), form)
+        label = f"{count} of {length} keys, {group} heads {form}".rstrip()
         yield from race_both_modes(bench, label, entries)
 
 

@@ -6,11 +6,13 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jattn._core.checks import concrete
 from jattn._core.grid import Grid, Positions, batch_axes, map_axes
 from jattn.masks._kinds import Dense, Mask
+
+_INDICES_AT_ONCE = 2**18
 
 
 class Selected(Mask):
@@ -61,7 +63,8 @@ class Selected(Mask):
         return (self.of_rows(self.rows) == self.blocks[..., None]).any(-1)
 
     def as_array(self) -> Dense:
-        """The same mask with a flag for every pair. This one must lie on the whole grid."""
+        """The same mask with a flag for every pair of the grid, or of a device's share of it."""
+        assert self.rows is not None and self.blocks is not None
         q_len, k_len = self.sizes
 
         def mark(blocks: Array) -> Array:
@@ -69,7 +72,12 @@ class Selected(Mask):
             return none.at[blocks].set(True, mode="drop", wrap_negative_indices=False)
 
         lists = self.indices[..., 0, 0, :, :]
-        flags = map_axes(mark, lists.ndim - 1)(lists)
+        # A few rows at a time, as XLA writes out a place for each index before it scatters.
+        rows = max(1, _INDICES_AT_ONCE // lists.shape[-1])
+        flags = map_axes(functools.partial(lax.map, mark, batch_size=rows), lists.ndim - 2)(lists)
+        if (self.rows.shape[-2], self.blocks.shape[-1]) != self.sizes:
+            own = self.replace(indices=flags[..., None, None, :, :]).of_rows(self.rows)
+            return Dense(jnp.take_along_axis(own[..., 0, :], self.blocks, -1, mode="clip"))
         flags = flags.repeat(min(self.q_block, q_len), -2).repeat(min(self.k_block, k_len), -1)
         return Dense(flags[..., :q_len, :k_len])
 

@@ -96,6 +96,12 @@ def test_the_loops_take_long_lists_as_arrays(mask, group, as_array):
 
 
 @pytest.mark.usefixtures("native")
+def test_the_kernel_takes_a_long_list_under_not():
+    problem = Problem(("~", ("selected", 1, 1, 300, "head")), batch=1, q_len=901, k_len=604)
+    problem.check(problem.poisoned(), backend="native")
+
+
+@pytest.mark.usefixtures("native")
 def test_the_kernel_computes_only_the_listed_tiles():
     indices = np.tile([7, 2, 7, -1, 30], (1, 3, 1))
     q, k = normal(0, 2, 192, 4), normal(1, 2, 4096, 4)

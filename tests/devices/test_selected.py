@@ -58,3 +58,16 @@ def test_the_compiler_splits_queries_with_a_short_last_block(n):
         "q": put(mesh, P(None, None, "a"), problem.arrays["q"])
     }
     problem.check(arrays)
+
+
+LONG = ("selected", 1, 1, 300, "all")
+
+
+@pytest.mark.parametrize("mask", [LONG, ("~", LONG), ("|", LONG, ("selected", 2, 1, 301, "all"))])
+def test_lists_too_long_for_the_kernel_to_compare_on_a_split_sequence(mask):
+    problem, mesh = Problem(mask, **SHAPE | {"q_len": 24, "k_len": 604}), mesh_of("explicit", a=4)
+    backend = "native", "tiled"
+    attention = partial(parallel.attention, mesh=mesh, seq_axis="a")
+    problem.check(problem.poisoned(), attention=attention, backend=backend)
+    for each in mesh, mesh_of("auto", a=4):
+        problem.check(put(each, P(None, None, "a"), problem.arrays), backend=backend)

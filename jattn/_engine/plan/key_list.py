@@ -34,6 +34,10 @@ class Part(NamedTuple):
     regroup: Callable[..., Array] = lambda x, zeros=False: x
 
 
+def lists_in(call: Call) -> list[Selected]:
+    return [] if call.mask is None else [x for x in call.mask.parts() if type(x) is Selected]
+
+
 def has_selected(call: Call) -> bool:
     return call.mask is not None and _first_gatherable(call.mask) is not None
 
@@ -77,15 +81,15 @@ def with_length(x: Array, axis: int, length: int, zeros: bool = False) -> Array:
 
 def _with_arrays_for_long_lists(call: Call, in_loops: bool) -> Call:
     """Only one list can be gathered. For any other, each index is compared with each key."""
-    lists = [] if call.mask is None else [x for x in call.mask.parts() if type(x) is Selected]
+    lists = lists_in(call)
     if call.mask is None or not lists:
         return call
-    *_, group, q_len, k_len = call.shape
-    is_gathered = len(lists) == 1 and has_selected(call)
+    group, is_gathered = call.shape[-3], len(lists) == 1 and has_selected(call)
 
     def faster(part: Any) -> Any:
-        if type(part) is not Selected or part.sizes != (q_len, k_len):
+        if type(part) is not Selected:
             return part
+        q_len, k_len = part.sizes  # of the whole call, so that each device does as was foreseen
         heads, *_, rows, n = part.indices.shape[call.positions.rank - 3 :]
         if n < _LONG_LIST or q_len * k_len > _MOST_FLAGS_PER_INDEX * rows * n:
             return part

@@ -12,7 +12,7 @@ from jax import Array
 from jattn._core.checks import Shape
 from jattn._engine.call import Call
 from jattn._engine.device import Device
-from jattn._engine.plan.key_list import has_selected, split
+from jattn._engine.plan.key_list import lists_in, split
 from jattn._engine.rows import Rows
 from jattn.masks._kinds import And
 
@@ -126,7 +126,7 @@ def kernel_calls(call: Call) -> Iterator[Call]:
     """The calls that the engine makes of this one for a kernel, for their shapes and types."""
     # The engine applies these two to the rows that the kernel returns.
     call = call.replace(sinks=None, with_lse=False)
-    if has_selected(call):
+    if lists_in(call):
         yield from jax.eval_shape(lambda call: [each.call for each in split(call)], call)
     else:
         yield call
