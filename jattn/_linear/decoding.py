@@ -22,6 +22,7 @@ from jattn._linear.layouts import Packed, Padded, take
 from jattn._linear.operands import Pair
 from jattn.cache._arguments import as_layer, as_lengths, check_known_lengths, examples_of_step
 from jattn.cache._packing import Packing, as_example_ids
+from jattn.cache._rows import count_from
 
 
 class Step(struct.PyTreeNode):
@@ -46,7 +47,7 @@ class Step(struct.PyTreeNode):
         """[*batch, seq], or None if all are."""
         if self.counts is None:
             return None if self.ids is None else self.ids != -1
-        return lax.expand_dims(jnp.arange(seq), range(self.counts.ndim)) < self.counts[..., None]
+        return count_from(-self.counts, seq) < 0
 
     def lay_out(self, failed: Array, seq: int) -> tuple[Padded | Packed, Array, Array, Array]:
         """The layout, each example's tokens, the examples that fail, and the tokens that do."""

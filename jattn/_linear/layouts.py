@@ -4,10 +4,12 @@ Tokens are [rows, seq, heads, width], with one row in a packed step. What the ex
 [examples, n, heads, width].
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jattn._linear.block import Block, per_token
@@ -54,29 +56,39 @@ class Packed(NamedTuple):
 
     def recur(self, block: Block, tokens: Tokens, state: Array, counts: Array) -> Pair:
         """All examples' first tokens at once, and then the rest of each prompt, piece by piece."""
-        seq = self.offsets.shape[1]
         first = jax.tree.map(lambda x: self.pick(x, jnp.zeros_like(counts)[:, None]), tokens)
         output, state = block.recur(first, state, counts[:, None] > 0)
         output = jnp.where(per_token(self.offsets == 0), self.of_example(output[:, 0]), 0)
-        size = min(PIECE, seq)
-        pieces = (jnp.maximum(counts, 1) + size - 2) // size
-        ends = jnp.cumsum(pieces, dtype=jnp.int32)
+        run = jax.custom_jvp(partial(_run_pieces, idles=False))
+        run.defjvp(partial(jax.jvp, partial(_run_pieces, idles=True)))
+        return run(block, tokens, self.firsts, counts, (output, state))
 
-        def one_piece(n: Array, carry: Pair) -> Pair:
-            (output, state), example = carry, jnp.sum(ends <= n, dtype=jnp.int32)
-            begin = self.firsts[example] + 1 + (n - ends[example] + pieces[example]) * size
-            at = jnp.minimum(begin, seq - size)
-            index = at + jnp.arange(size, dtype=jnp.int32)[None]
-            valid = (index >= begin) & (index < self.firsts[example] + counts[example])
-            piece, old = jax.tree.map(
-                lambda x: lax.dynamic_slice_in_dim(x, at, size, 1), (tokens, output)
-            )
-            new, own = block.recur(piece, lax.dynamic_slice_in_dim(state, example, 1), valid)
-            new = jnp.where(per_token(valid), new, old)
-            output = lax.dynamic_update_slice_in_dim(output, new, at, 1)
-            return output, lax.dynamic_update_slice_in_dim(state, own, example, 0)
 
-        return lax.fori_loop(jnp.int32(0), ends[-1], one_piece, (output, state))
+def _run_pieces(
+    block: Block, tokens: Tokens, firsts: Array, counts: Array, so_far: Pair, idles: bool
+) -> Pair:
+    """With `idles`, the loop goes on for the most pieces possible, so that JAX can reverse it."""
+    seq = tokens.q.shape[1]
+    size = min(PIECE, seq)
+    pieces = (jnp.maximum(counts, 1) + size - 2) // size
+    ends = jnp.cumsum(pieces, dtype=jnp.int32)
+
+    def one_piece(n: Array, carry: Pair) -> Pair:
+        (output, state), example = carry, jnp.sum(ends[:-1] <= n, dtype=jnp.int32)
+        begin = firsts[example] + 1 + (n - ends[example] + pieces[example]) * size
+        at = jnp.minimum(begin, seq - size)
+        index = at + jnp.arange(size, dtype=jnp.int32)[None]
+        valid = (index >= begin) & (index < firsts[example] + counts[example])
+        piece, old = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, at, size, 1), (tokens, output)
+        )
+        new, own = block.recur(piece, lax.dynamic_slice_in_dim(state, example, 1), valid)
+        new = jnp.where(per_token(valid), new, old)
+        output = lax.dynamic_update_slice_in_dim(output, new, at, 1)
+        return output, lax.dynamic_update_slice_in_dim(state, own, example, 0)
+
+    most = np.int32(seq // size + min(len(counts), seq // 2))
+    return lax.fori_loop(np.int32(0), most if idles else ends[-1], one_piece, so_far)
 
 
 def take(rows: Array, index: Array) -> Array:

@@ -50,7 +50,8 @@ class Masking(struct.PyTreeNode):
 
     def real_tokens(self, seq: int) -> Array | None:
         """[*batch, seq], or None if all are."""
-        below = (lax.expand_dims(jnp.arange(seq), range(n.ndim - 1)) < n for n in self.lengths)
+        index = jnp.arange(seq, dtype=jnp.int32)
+        below = (lax.expand_dims(index, range(n.ndim - 1)) < n for n in self.lengths)
         flags = [*self.valid, *below]
         return functools.reduce(jnp.logical_and, flags) if flags else None
 

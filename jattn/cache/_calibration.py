@@ -96,7 +96,7 @@ def _fit(
     keys, _, is_key = _stored_keys(cache, slots, old)
     if readable is not None:
         is_key &= _rows.read(readable, [], [slots[..., None, :]])
-    offsets, new_weights = _sample(tokens.counts, min(tokens.seq, _SAMPLE))
+    offsets, new_weights = _sample(tokens.counts, jax.core.min_dim(tokens.seq, _SAMPLE))
     weights = jnp.concatenate(
         [jnp.where(is_key, weights, 0), jnp.where(tokens.pick(usable, offsets), new_weights, 0)], -1
     )[..., None]

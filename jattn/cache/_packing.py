@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -34,6 +35,11 @@ class Packing(NamedTuple):
 
 def as_example_ids(value: Any, tokens: int, examples: int) -> Array:
     """[tokens] in int32. Raises if they are known to be wrong."""
+    if any(map(jax.export.is_symbolic_dim, (tokens, examples))):
+        raise ValueError(
+            f"A packed step takes no symbolic sizes, got {tokens} tokens and {examples} examples. "
+            "Export it for the most of each, and give the spare tokens the id -1."
+        )
     ids = as_indices("example_ids", value)
     if ids.shape != (tokens,):
         raise ValueError(

@@ -136,7 +136,7 @@ class Packed(struct.PyTreeNode):
         size, blocks, ends = self._blocks()
         most = (self.seq + min(len(blocks), self.seq // 2) * (size - 1)) // size
         entries = jnp.arange(most, dtype=jnp.int32)
-        examples = jnp.searchsorted(ends, entries, "right").astype(jnp.int32)
+        examples = (ends[None] <= entries[:, None]).sum(-1, dtype=jnp.int32)
         examples = jnp.minimum(examples, len(blocks) - 1)
         offsets = (entries - (ends - blocks)[examples]) * size
         counts = jnp.where(

@@ -12,7 +12,7 @@ from jattn._linear import settings
 from jattn._linear.cache import LinearCache
 from jattn._linear.layer import LinearLayer
 from jattn._linear.settings import LinearSettings
-from jattn.linen._submodules import bind, input_features
+from jattn.linen._submodules import bind, input_features, stored
 from jattn.masks._kinds import Mask
 
 
@@ -100,8 +100,12 @@ class LinearAttention(LinearSettings, nn.Module):
 
         Its `rewind` can take back up to this many tokens. It is in float32 whatever the `dtype`,
         unless that is float64. The default is the layer's `dtype`, or else JAX's widest float.
+        With `d_k` set, it needs no parameters.
         """
-        layer = self._layer(input_features(self, "query", "init_cache"))
+        if self.d_k is not None and (self.scope is None or not stored(self)):
+            layer = LinearLayer(self, settings.parameters(self, features=1), {}, {})
+        else:
+            layer = self._layer(input_features(self, "query", "init_cache"))
         return layer.init_cache(batch, dtype, rewind)
 
     @nn.compact

@@ -62,3 +62,17 @@ def test_an_exported_step_is_saved_and_runs_when_loaded():
     loaded = jax.export.deserialize(saved).call(*tokens, cache)
     jax.tree.map(np.testing.assert_allclose, loaded[1], decode(cache, 0, 2)[1])
     np.testing.assert_allclose(loaded[0], decode(cache, 0, 2)[0], atol=1e-5)
+
+
+def test_an_int8_step_is_exported_for_any_length_and_a_packed_one_is_refused():
+    cache, (n,) = empty(13, dtype="int8"), jax.export.symbolic_shape("n")
+    types = [jax.ShapeDtypeStruct((*x.shape[:2], n, x.shape[3]), x.dtype) for x in (Q, K, V)]
+    exported = jax.export.export(jax.jit(jattn.decode))(*types, cache)
+    output, _ = exported.call(*(x[:, :, :5] for x in (Q, K, V)), cache)
+    np.testing.assert_allclose(output, decode(cache, 0, 5)[0], atol=1e-5)
+
+    def packed(q, k, v):
+        return jattn.decode(q[0], k[0], v[0], cache, example_ids=q[0, 0, :, 0].astype(int))
+
+    with pytest.raises(ValueError, match="no symbolic sizes"):
+        jax.export.export(jax.jit(packed))(*types)

@@ -167,6 +167,45 @@ def test_impossible_steps_are_errors_or_under_jit_overflow():
     assert cache.overflowed[0] and np.isnan(y[0]).all() and not y[4].any()
 
 
+@pytest.mark.parametrize("rewind", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_packed_step_has_the_gradients_of_the_texts_alone(monkeypatch, rewind):
+    monkeypatch.setattr(layouts, "PIECE", 3)
+    ids = np.array([2] * 8 + [-1, 3] + [0] * 5)
+    x, real = np.where(ids[:, None] < 0, np.nan, X[0, :15]), ids >= 0
+
+    def packed(variables, x):
+        cache = LAYER.init_cache(batch=4, rewind=rewind)
+        return jnp.sin(LAYER.apply(variables, x, cache, example_ids=ids, method="decode")[0]).sum()
+
+    def plain(variables, x):
+        return jnp.sin(
+            LAYER.apply(variables, x, mask=masks.segments(ids) & masks.padding(real))
+        ).sum()
+
+    got, wanted = (jax.jit(jax.grad(f, (0, 1)))(variables_of(LAYER), x) for f in (packed, plain))
+    jax.tree.map(lambda a, b: assert_close(a, np.asarray(b)), got, wanted)
+
+
+def test_a_cache_needs_parameters_only_to_find_d_k():
+    y, _ = step(X[:, :8], LAYER.init_cache(batch=3))
+    assert_close(y[0], expected(X[0, :8]))
+    with pytest.raises(ValueError, match="needs the parameters"):
+        jattn.LinearAttention(3).init_cache(batch=3)
+
+
+def test_strict_promotion_with_64_bit_types():
+    lengths, ids = np.array([8, 2, 0], np.int32), np.array([1, 1, 1, 0, -1], np.int32)
+
+    def run(x):
+        cache = new_cache(dtype=jnp.float32, rewind=1)
+        plain = LAYER.apply(variables_of(LAYER), x, mask=masks.lengths(lengths))
+        padded, cache = decode(x, cache, lengths)
+        return plain, padded, decode(x[0, :5], cache.rewind(1), example_ids=ids)[0]
+
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert {y.dtype.name for y in jax.eval_shape(run, X[:, :8])} == {"float32"}
+
+
 def test_a_stack_of_caches_in_a_scan_of_layers():
     @jax.jit
     def run(x, stack):
