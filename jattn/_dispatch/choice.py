@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
-
 from jattn._backends import reference, tiled
 from jattn._backends.mosaic import backend as mosaic
 from jattn._backends.native import backend as native
@@ -54,7 +52,7 @@ def check_name(backend: Any) -> Backends:
 def choose(backend: Backends, call: Call, device: Device, for_statistics: bool = False) -> Choice:
     """The first of the named backends that takes the call."""
     asked, refusals = backend if isinstance(backend, tuple) else (backend,), {}
-    if any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(call) for n in x.shape):
+    if call.has_symbolic_sizes:
         symbolic = "its tiles need sizes that are known, not symbolic"
         refusals = {x: symbolic for x in BACKENDS if x != "reference"}
         if {"auto", "reference"}.isdisjoint(asked):

@@ -15,7 +15,7 @@ from jattn._core.qwix import without_qwix
 from jattn._dispatch.options import Options, grid_of, length_of, queries_of
 from jattn._engine.device import target
 from jattn._engine.keys import Keys
-from jattn._engine.loops.selection import best_keys
+from jattn._engine.loops.selection import best_keys, best_keys_at_once
 from jattn._engine.sharding import shards
 from jattn.masks._kinds import Mask
 
@@ -87,8 +87,12 @@ def choose_keys(q: Array, keys: Keys, weights: Array, options: Options, top: int
         if options.array_scale is not None:
             q *= jnp.sign(options.array_scale).astype(q.dtype)
         call = call.replace(q=_heads_last(q), scale=float(np.sign(call.scale)))
-        kernel = native.select_keys if native.selects_keys(call, target(call)) else None
-        found = ungroup_heads(best_keys(call, _heads_last(weights[..., None]), top, kernel))
+        weights = _heads_last(weights[..., None])
+        if call.has_symbolic_sizes:
+            found = ungroup_heads(best_keys_at_once(call, weights, top))
+        else:
+            kernel = native.select_keys if native.selects_keys(call, target(call)) else None
+            found = ungroup_heads(best_keys(call, weights, top, kernel))
         for valid in options.in_range(*call.shape[-2:]):
             valid = valid.reshape(valid.shape + (1,) * (q.ndim - valid.ndim))
             found = jnp.where(valid, found, _INVALID)

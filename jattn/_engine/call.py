@@ -119,6 +119,10 @@ class Call(struct.PyTreeNode):
         return grid_shape(self, self.positions.rank)
 
     @property
+    def has_symbolic_sizes(self) -> bool:
+        return any(jax.export.is_symbolic_dim(n) for x in jax.tree.leaves(self) for n in x.shape)
+
+    @property
     def key_count(self) -> int:
         """How many keys a row of tiles runs along."""
         listed = self.key_list

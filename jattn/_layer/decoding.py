@@ -1,4 +1,4 @@
-"""The layers' dealings with a cache. Only this and `latent_decoding` know its private parts."""
+"""The layers' dealings with a cache."""
 
 from typing import Any
 

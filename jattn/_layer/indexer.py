@@ -1,5 +1,6 @@
 """The indexer of `LatentAttention`, which chooses the keys that each query reads."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,8 +9,11 @@ from jax import Array
 from jattn._dispatch.options import Options
 from jattn._dispatch.select_keys import select_keys
 from jattn._layer.heads import Projected, compiled
+from jattn.cache._later_keys import SUPPRESSING
+from jattn.cache._rows import count_from
 from jattn.masks import selected
-from jattn.masks._kinds import Dense, Mask, intersect
+from jattn.masks._kinds import Dense, FromFn, Mask, intersect
+from jattn.masks._selected import Selected
 
 
 class Indexer(NamedTuple):
@@ -23,24 +27,42 @@ class Indexer(NamedTuple):
 @compiled
 def choose(indexer: Indexer, options: Options, *, top: int) -> Array:
     """In a plain call: [..., 1, seq, top]."""
-    q, k, mask = indexer.q.heads(), indexer.k.heads(), candidates(options)
-    return select_keys(q, k, indexer.weights.mT, top=top, mask=mask, q_offset=options.q_offset)
+    q, k, weights = indexer.q.heads(), indexer.k.heads(), indexer.weights.mT
+    return among_candidates(
+        lambda mask: select_keys(q, k, weights, top=top, mask=mask, q_offset=options.q_offset),
+        options,
+    )
 
 
-def candidates(options: Options) -> Mask | None:
-    """No choice is to be spent on a key that the mask hides, or a bias of -inf."""
-    for part in () if options.mask is None else options.mask.parts():
-        if type(part) is Dense and part.array.ndim > 2 and part.array.shape[-3] > 1:
-            raise ValueError(
-                "An indexer chooses the keys for all heads at once, so a mask array's head axis "
-                f"must have size 1, got shape {part.array.shape}. To hide keys from some heads, "
-                "pass a bias of -inf."
-            )
+def among_candidates(choose_by: Callable[[Mask | None], Array], options: Options) -> Array:
+    """No choice is spent on a key that the mask hides, or a bias of -inf.
+
+    A finite bias may or may not be meant as a mask, so the keys that it suppresses come last.
+    """
+    if options.mask is not None and any(map(_differs_by_head, options.mask.parts())):
+        raise ValueError(
+            "An indexer chooses the keys for all heads at once, so the mask must be the same for "
+            "all: an array's head axis has size 1, and a function does not read the head. To hide "
+            "keys from some heads, pass a bias of -inf."
+        )
     if (bias := options.bias) is None or bias.ndim < 2:  # attention refuses that rank
-        return options.mask
-    readable = bias != -jnp.inf
-    readable = readable.any(-3, keepdims=True) if bias.ndim > 2 else readable
-    return intersect(options.mask, Dense(readable))
+        return choose_by(options.mask)
+    bias = bias.max(-3, keepdims=True) if bias.ndim > 2 else bias
+    suppressed = bias <= SUPPRESSING
+    first, last = (
+        choose_by(intersect(options.mask, Dense(flags)))
+        for flags in (~suppressed, suppressed & (bias != -jnp.inf))
+    )
+    places = count_from(-(first != -1).sum(-1, dtype=jnp.int32), first.shape[-1])
+    return jnp.where(places < 0, first, jnp.take_along_axis(last, places, -1, mode="clip"))
+
+
+def _differs_by_head(part: Mask) -> bool:
+    if isinstance(part, FromFn):
+        return bool(part.fn.reads_head)
+    if isinstance(part, Selected):
+        return part.indices.shape[-3] > 1
+    return type(part) is Dense and part.array.ndim > 2 and part.array.shape[-3] > 1
 
 
 def reading_only(chosen: Array, k_len: int, options: Options) -> Options:

@@ -22,7 +22,7 @@ from jattn._engine.sharding.shards import type_spec
 from jattn._layer.compressed import Compressed, join_rotary_key
 from jattn._layer.decoding import placed, sown_by_slot
 from jattn._layer.heads import Intermediates, Projected, Sow, compiled
-from jattn._layer.indexer import Indexer, candidates, reading_only
+from jattn._layer.indexer import Indexer, among_candidates, reading_only
 from jattn._layer.projection import project
 from jattn.cache import KVCache
 from jattn.cache._attend import Queries
@@ -33,7 +33,7 @@ from jattn.cache._state import calibration, split_as, stored, with_auto_axes, wi
 from jattn.cache._step import Step
 from jattn.cache._storage import entry_for_each
 from jattn.cache._tokens import Group
-from jattn.masks._kinds import has_entry_per_key
+from jattn.masks._kinds import Mask, has_entry_per_key
 from jattn.masks._selected import Selected
 
 _SHORTEST_PROMPT = 16  # for fewer tokens, the projections outweigh attention either way
@@ -208,16 +208,18 @@ def _choose_slots(indexer: Indexer, queries: Queries, after: Any, top: int) -> A
         k = jnp.take_along_axis(k, order[..., None], -2)
         keys = Keys(k, k, positions=jnp.take_along_axis(positions, order, -1))
     q, weights = indexer.q.heads(), indexer.weights.mT
-    options = Options.of((*step.batch, step.seq)).replace(mask=candidates(queries.options))
-    queries = queries._replace(options=options)
 
-    def of_group(group: Group) -> Array:
-        own, options = jax.tree.map(group.of_examples, keys), queries.options_for(group)
+    def of_group(group: Group, masked: Queries) -> Array:
+        own, options = jax.tree.map(group.of_examples, keys), masked.options_for(group)
         chosen = choose_keys(group.queries(q), own, group.queries(weights), options, top)
         if order is None:
             return chosen
         slots = jnp.take_along_axis(group.of_examples(order)[..., None, :], chosen, -1)
         return jnp.where(chosen < 0, chosen, slots)
 
-    chosen = tokens.ungroup([of_group(group) for group in tokens.groups()])
+    def choose_by(mask: Mask | None) -> Array:
+        masked = queries._replace(options=Options.of((*step.batch, step.seq)).replace(mask=mask))
+        return tokens.ungroup([of_group(group, masked) for group in tokens.groups()])
+
+    chosen = among_candidates(choose_by, queries.options)
     return jnp.where(tokens.real[..., None, :, None], chosen, -1)

@@ -27,7 +27,7 @@ from jattn.masks._selected import Selected
 from jattn.scores._kinds import FromFn, ScoreMod
 
 _FAR = 2**30  # a query's position that no window of a real model reaches back from
-_SUPPRESSING = -100.0  # a bias this low is a mask in all but name
+SUPPRESSING = -100.0  # a bias this low is a mask in all but name
 _BLOCK = 128  # rows of a mask that are looked at together
 
 
@@ -96,7 +96,7 @@ class _Unsuppressed(Mask):
         scores = jnp.zeros((1,) * positions.rank, jnp.float32)
         if self.score_mod is not None:
             scores = self.score_mod.modify(scores, positions)
-        return scores + (0 if self.bias is None else self.bias.astype("f4")) > _SUPPRESSING
+        return scores + (0 if self.bias is None else self.bias.astype("f4")) > SUPPRESSING
 
 
 def _suppressed(options: Options, seq: int) -> Mask | None:

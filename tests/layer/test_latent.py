@@ -33,9 +33,45 @@ def test_the_indexer_spends_no_choice_on_padding(as_bias):
     oracle.assert_close(y[VALID], wanted[VALID])
 
 
-def test_the_indexer_refuses_a_mask_for_each_head():
+@pytest.mark.parametrize("low", [-100, -1e4, np.finfo(np.float32).min])
+def test_the_indexer_takes_a_low_bias_as_the_mask_that_it_stands_for(low):
+    layer, bias = latent.Linen(**INDEXED), np.where(CAUSAL, 0, low).astype(np.float32)
+    oracle.assert_close(layer(X, bias=bias), latent.expected(layer, X, CAUSAL))
+
+
+def test_a_bias_that_is_low_everywhere_hides_nothing_from_the_indexer():
+    layer, bias = latent.Linen(**INDEXED), np.full((10, 10), -128, np.float32)
+    (_, got), (_, wanted) = (layer(X, bias=x, return_selected=True) for x in (bias, None))
+    np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        np.ones((2, 3, 10, 10), bool),
+        masks.causal() & masks.from_fn(lambda h, i, j: (h > 0) | (i == j)),
+        ~masks.selected(np.zeros((2, 3, 10, 1), int)),
+    ],
+    ids=["array", "function", "list"],
+)
+def test_the_indexer_refuses_a_mask_for_each_head(mask):
     with pytest.raises(ValueError, match="for all heads at once"):
-        latent.Linen(**INDEXED)(X, mask=np.ones((2, 3, 10, 10), bool))
+        latent.Linen(**INDEXED)(X, mask=mask)
+
+
+def test_the_indexer_is_exported_with_symbolic_sizes():
+    layer = latent.Linen(**INDEXED)
+
+    def run(x):
+        cache = layer(method="init_cache", batch=x.shape[0], capacity=12)
+        causal = masks.from_fn(lambda h, i, j: j <= i)
+        return layer(x, mask=causal), layer(x, cache, method="decode")[0]
+
+    shape = jax.export.symbolic_shape(f"b, n, {latent.FEATURES}")
+    exported = jax.export.export(jax.jit(run))(jax.ShapeDtypeStruct(shape, np.float32))
+    for n in 2, 10:  # fewer keys than the indexer may choose, and more
+        for y in exported.call(X[:, :n]):
+            oracle.assert_close(y, latent.expected(layer, X, CAUSAL)[:, :n])
 
 
 def test_another_layer_can_read_the_indexers_choice():

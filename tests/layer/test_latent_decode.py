@@ -91,6 +91,14 @@ def test_a_prompt_beside_a_running_example_padded_or_packed(settings):
 
 
 @pytest.mark.slow
+def test_the_indexer_spends_no_choice_on_padding_that_a_finite_bias_hides():
+    layer, valid = latent.Linen(**INDEXED), np.arange(43) >= np.array([[12], [0]])
+    y, _ = decoded(layer, empty(layer), bias=np.where(valid, 0, -1e9).astype("f4")[:, None, None])
+    wanted = latent.expected(layer, X, CAUSAL & valid[:, None, None, :41])
+    oracle.assert_close(y[valid[:, :41]], wanted[valid[:, :41]])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [FULL, INDEXED])
 def test_a_mask_and_a_bias_by_slot_and_a_modifier(settings):
     layer, valid = latent.Linen(**settings), np.arange(43) >= np.array([[3], [0]])

@@ -39,6 +39,7 @@ class Traced:
 
     fingerprint: tuple[Any, ...] = field(repr=False)
     traces: dict[Any, Any] = field(compare=False, repr=False)  # by the score's type; a mask's: None
+    reads_head: bool
     reads_query: bool
 
     def __call__(
@@ -118,11 +119,11 @@ class UserFunction:
             }
             del trace, traces
             narrowed.check(f"{name}.from_fn", lambda: trace_for(dtypes[0]))
-            query = 2 if takes_score else 1
-            reads_query = any(arguments_needed(each, [0])[query] for each in opened.values())
+            needed = [arguments_needed(each, [0])[takes_score:] for each in opened.values()]
+            reads = [any(each[i] for each in needed) for i in (0, 1)]  # the head, and the query
             if takes_score:
                 opened = {dtype: _with_traced_vjp(each) for dtype, each in opened.items()}
-            traced = Traced(tuple(map(fingerprint, opened.values())), opened, reads_query)
+            traced = Traced(tuple(map(fingerprint, opened.values())), opened, *reads)
         return traced, [jnp.asarray(x) for x in constants]
 
 

@@ -39,6 +39,14 @@ def best_keys(call: Call, weights: Array, top: int, cpu_kernel: CpuKernel | None
     return on_shards(lambda share: sweep(*share), [*arrays, weights], call.positions.rank)[0]
 
 
+def best_keys_at_once(call: Call, weights: Array, top: int) -> Array:
+    """The same for symbolic sizes, which cannot be cut into tiles."""
+    scores = jnp.broadcast_to(_scores(call, weights, call.allowed()), call.shape)
+    spare = [(0, 0)] * (scores.ndim - 1) + [(0, top)]  # as there may be fewer keys
+    best, places = lax.top_k(jnp.pad(scores, spare, constant_values=-jnp.inf), top)
+    return jnp.where(best == -jnp.inf, -1, places)[..., None, :]
+
+
 def _tile(call: Call, platform: str) -> Shape:
     """Whole rows of keys, for as many queries as have products of half the size of q and k."""
     *leading, q_len, k_len = call.shape
@@ -60,10 +68,7 @@ class _SelectKeys(Sweep):
         weights, (top,) = Squeezed(arrays[-1]), self.results[0].own_axes
 
         def visit(tile: Tile, part: Call, allowed: Array | None, found: Array) -> Array:
-            scores = _scores(part, tile.cut(weights))
-            if allowed is not None:
-                scores = jnp.where(allowed, scores, -jnp.inf)
-            scores = jnp.broadcast_to(scores, tile.tiling.tile)
+            scores = jnp.broadcast_to(_scores(part, tile.cut(weights), allowed), tile.tiling.tile)
             best, places = lax.top_k(scores, min(top, scores.shape[-1]))  # ties keep their order
             numbers = jnp.where(best == -jnp.inf, 0, tile.along(-1)[..., :1] + places + 1)
             spare = [(0, 0)] * (numbers.ndim - 1) + [(0, top - numbers.shape[-1])]
@@ -74,8 +79,8 @@ class _SelectKeys(Sweep):
         return [loops.over_tiles(visit, zeros) - 1]
 
 
-def _scores(part: Call, weights: Array) -> Array:
-    """Fit for ranking: NaN is highest, -inf is left for masked keys, and zero has no sign."""
+def _scores(part: Call, weights: Array, allowed: Array | None) -> Array:
+    """Fit for ranking: NaN is highest, only masked keys get -inf, and zero has no sign."""
     q, k = part.q[..., 0, :].astype(part.dtype), part.k[..., 0, :, :].astype(part.dtype)
     q = q.reshape(*q.shape[:-1], -1, k.shape[-1])
     products = jnp.einsum("...qhd,...kd->...qhk", q, k, precision=part.precision)
@@ -86,4 +91,5 @@ def _scores(part: Call, weights: Array) -> Array:
     terms = weights.squeeze(ones) * jnp.maximum(part.scale * products.squeeze(ones), 0)
     scores = lax.expand_dims(terms.sum(-2), ones)
     scores = jnp.where(scores == 0, 0, jnp.maximum(scores, jnp.finfo(part.dtype).min))
-    return jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    return scores if allowed is None else jnp.where(allowed, scores, -jnp.inf)
