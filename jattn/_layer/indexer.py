@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jattn._core.additive import SUPPRESSING, highest_of_heads
 from jattn._dispatch.options import Options
 from jattn._dispatch.select_keys import select_keys
 from jattn._layer.heads import Projected, compiled
-from jattn.cache._later_keys import SUPPRESSING
 from jattn.cache._rows import count_from
 from jattn.masks import selected
 from jattn.masks._kinds import Dense, FromFn, Mask, intersect
@@ -47,7 +47,7 @@ def among_candidates(choose_by: Callable[[Mask | None], Array], options: Options
         )
     if (bias := options.bias) is None or bias.ndim < 2:  # attention refuses that rank
         return choose_by(options.mask)
-    bias = bias.max(-3, keepdims=True) if bias.ndim > 2 else bias
+    bias = highest_of_heads(bias)
     suppressed = bias <= SUPPRESSING
     first, last = (
         choose_by(intersect(options.mask, Dense(flags)))

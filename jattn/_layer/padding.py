@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jattn._core.additive import is_masked
 from jattn._core.grid import Grid
 from jattn._core.statistics import Statistics
 from jattn._dispatch.attention import attend
@@ -77,7 +78,8 @@ def _search(q: Array, k: Array, options: Options) -> Array:
     """
     flags = _from_flags(grid_of(q, k, None), options.mask)
     mask = intersect(*(each for each in operands(options.mask, And) if type(each) is not Selected))
-    bias = None if options.bias is None else jax.lax.stop_gradient(options.bias)
+    if (bias := options.bias) is not None:
+        bias = jnp.where(is_masked(bias), -jnp.inf, jax.lax.stop_gradient(bias))
     plain = _on_any_mask(options).replace(
         mask=mask, bias=bias, score_mod=None, sinks=None, rng=None
     )

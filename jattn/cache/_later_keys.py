@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jattn._core.additive import SUPPRESSING, is_masked
 from jattn._core.grid import Grid, Positions
 from jattn._dispatch.options import Options
 from jattn.cache._rows import count_from
@@ -27,7 +28,6 @@ from jattn.masks._selected import Selected
 from jattn.scores._kinds import FromFn, ScoreMod
 
 _FAR = 2**30  # a query's position that no window of a real model reaches back from
-SUPPRESSING = -100.0  # a bias this low is a mask in all but name
 _BLOCK = 128  # rows of a mask that are looked at together
 
 
@@ -286,7 +286,7 @@ def readable_slots(options: Options, grid: Grid, start: Array, counts: Array) ->
         if any(isinstance(part, kinds.Dense | kinds.Segments) for part in term.parts())
     ]
     if options.bias is not None:
-        terms.append(kinds.Dense(options.bias != -jnp.inf))
+        terms.append(kinds.Dense(~is_masked(options.bias)))
     if (mask := intersect(*terms)) is None or grid.q_len == 0:
         return None
     pairs = Pairs.of(mask, grid, True, start, start + counts, start + counts)

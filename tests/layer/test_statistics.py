@@ -121,6 +121,22 @@ PADDED = {
 }
 
 
+@pytest.mark.parametrize("low", [-1e4, np.finfo(np.float32).min])
+def test_padding_by_a_finite_bias_is_left_out_too(low):
+    layer, valid = layers.Linen(12, **SETTINGS), VALID[:, ::-1]  # some queries read padding alone
+    bias = np.where(CAUSAL & valid[:, None, None], 0, low).astype(np.float32)
+    real = CAUSAL & valid[:, None, None] & valid[:, None, :, None]
+    assert_describes(layer(X, method="statistics", bias=bias), layer, real)
+
+
+def test_a_bias_that_is_very_low_in_some_heads_makes_no_padding():
+    layer = layers.Linen(12, **SETTINGS | {"sinks": False})
+    slopes = np.geomspace(4000, 1, SETTINGS["num_heads"], dtype=np.float32)
+    bias = slopes[None, :, None, None] * np.arange(-6, 1, dtype=np.float32)  # as MPT writes ALiBi
+    found = layer(X, method="statistics", mask=masks.causal(), bias=bias)
+    assert np.allclose(found.key_mass.sum(-1), 7, atol=0.05)
+
+
 @pytest.mark.parametrize("spelling", PADDED)
 def test_padded_queries_of_self_attention_are_left_out(spelling):
     layer, x = layers.Linen(12, **SETTINGS), np.where(VALID[..., None], X, np.nan)
