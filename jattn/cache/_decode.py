@@ -198,12 +198,12 @@ def store(q: Array, k: Any, v: Any, stack: State, step: Step, options: Options) 
 def ready_after(output: Array, cache: State) -> State:
     """The same cache, but the next write to it has to wait for this output.
 
-    Before JAX 0.12, XLA otherwise copies the cache, so that the write and the read can overlap. On
-    several devices, waiting would cost a collective.
+    XLA otherwise copies the cache, so that the write and the read can overlap. On several devices,
+    waiting would cost a collective.
     """
     mesh = shards.mesh_of([jax.typeof(output)])
     is_alone = mesh.size <= 1 and not shards.may_be_split_by_compiler(mesh)
-    if jax.__version_info__ >= (0, 12) or not is_alone or 0 in output.shape:
+    if not is_alone or 0 in output.shape:
         return cache
     x = output[(0,) * output.ndim]
     return cache.replace(overflowed=cache.overflowed | ((x < 0) & (x > 0)))
