@@ -136,8 +136,8 @@ class Packed(struct.PyTreeNode):
         size, blocks, ends = self._blocks()
         most = (self.seq + min(len(blocks), self.seq // 2) * (size - 1)) // size
         entries = jnp.arange(most, dtype=jnp.int32)
-        examples = (ends[None] <= entries[:, None]).sum(-1, dtype=jnp.int32)
-        examples = jnp.minimum(examples, len(blocks) - 1)
+        # The entries that are left over go to the last example.
+        examples = (ends[None, :-1] <= entries[:, None]).sum(-1, dtype=jnp.int32)
         offsets = (entries - (ends - blocks)[examples]) * size
         counts = jnp.where(
             entries < ends[-1], jnp.minimum(self.counts[examples] - offsets, size), 0

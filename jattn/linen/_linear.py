@@ -102,7 +102,7 @@ class LinearAttention(LinearSettings, nn.Module):
         unless that is float64. The default is the layer's `dtype`, or else JAX's widest float.
         With `d_k` set, it needs no parameters.
         """
-        if self.d_k is not None and (self.scope is None or not stored(self)):
+        if self.d_k is not None and not stored(self):
             layer = LinearLayer(self, settings.parameters(self, features=1), {}, {})
         else:
             layer = self._layer(input_features(self, "query", "init_cache"))

@@ -70,12 +70,14 @@ def bind(layer: Any, expected: Params) -> tuple[Params, dict[str, Projection]]:
 
 
 def stored(layer: nn.Module) -> Params:
+    if layer.scope is None:  # not bound
+        return {}
     return nn.unbox(without_adapters(layer.variables.get("params", {})))
 
 
 def input_features(layer: nn.Module, projection: str, method: str) -> int:
     """The width of a projection's input, for a method that is not given that input."""
-    group = {} if layer.scope is None else stored(layer).get(projection, {})
+    group = stored(layer).get(projection, {})
     if "kernel" not in group:
         raise ValueError(
             f"{method} needs the parameters: initialize with a plain call, and then use "

@@ -119,11 +119,13 @@ class UserFunction:
             }
             del trace, traces
             narrowed.check(f"{name}.from_fn", lambda: trace_for(dtypes[0]))
-            needed = [arguments_needed(each, [0])[takes_score:] for each in opened.values()]
-            reads = [any(each[i] for each in needed) for i in (0, 1)]  # the head, and the query
+            head, query = (1, 2) if takes_score else (0, 1)
+            needed = [arguments_needed(each, [0]) for each in opened.values()]
+            reads_head, reads_query = any(x[head] for x in needed), any(x[query] for x in needed)
             if takes_score:
                 opened = {dtype: _with_traced_vjp(each) for dtype, each in opened.items()}
-            traced = Traced(tuple(map(fingerprint, opened.values())), opened, *reads)
+            fingerprints = tuple(map(fingerprint, opened.values()))
+            traced = Traced(fingerprints, opened, reads_head, reads_query)
         return traced, [jnp.asarray(x) for x in constants]
 
 

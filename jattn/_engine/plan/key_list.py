@@ -84,7 +84,8 @@ def _with_arrays_for_long_lists(call: Call, in_loops: bool) -> Call:
     lists = lists_in(call)
     if call.mask is None or not lists:
         return call
-    group, is_gathered = call.shape[-3], len(lists) == 1 and has_selected(call)
+    group = call.shape[-3]
+    is_gathered = len(lists) == 1 and has_selected(call)
 
     def faster(part: Any) -> Any:
         if type(part) is not Selected:
